@@ -1,0 +1,135 @@
+"""One attention call: its arguments, and their tensor-free summary."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, TypedDict
+
+import torch
+from torch import Tensor
+
+Window = tuple[int | None, int | None]
+Result = tuple[Tensor, Tensor | None]
+"""The output, and the LSE if it was asked for."""
+
+
+class Problem(NamedTuple):
+    """The arguments of `accel.attention`. Every front lowers to this."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    kv_lens: Tensor | None = None
+    kv_starts: Tensor | None = None
+    block_table: Tensor | None = None
+    cu_seqlens_q: Tensor | None = None
+    cu_seqlens_k: Tensor | None = None
+    bias: Tensor | None = None
+    alibi_slopes: Tensor | None = None
+    sinks: Tensor | None = None
+    scale: float | None = None
+    causal: bool = False
+    window: Window | None = None
+    align: str = "bottom_right"
+    max_seqlen_q: int | None = None
+    max_seqlen_k: int | None = None
+    softcap: float | None = None
+    dropout_p: float = 0.0
+    return_lse: bool = False
+    num_splits: int | None = None
+    backend: str | None = None
+
+    @property
+    def tensors(self) -> tuple[Tensor | None, ...]:
+        return self[:TENSOR_COUNT]  # type: ignore[return-value]
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The keywords that differ from their defaults."""
+        given = {}
+        for name, value in zip(self._fields[3:], self[3:], strict=True):
+            default = Problem._field_defaults[name]
+            if value is not None and (default is None or value != default):
+                given[name] = value
+        return given
+
+
+TENSOR_COUNT = Problem._fields.index("scale")
+TENSOR_NAMES = Problem._fields[:TENSOR_COUNT]
+RAGGED_FEATURES = ("kv_lens", "kv_starts", "cu_seqlens_q", "cu_seqlens_k")
+
+
+class Options(TypedDict, total=False):
+    """The keywords of `Problem`, for type checkers. `return_lse` selects an overload instead."""
+
+    kv_lens: Tensor | None
+    kv_starts: Tensor | None
+    block_table: Tensor | None
+    cu_seqlens_q: Tensor | None
+    cu_seqlens_k: Tensor | None
+    bias: Tensor | None
+    alibi_slopes: Tensor | None
+    sinks: Tensor | None
+    scale: float | None
+    causal: bool
+    window: Window | None
+    align: Literal["bottom_right", "top_left"]
+    max_seqlen_q: int | None
+    max_seqlen_k: int | None
+    softcap: float | None
+    dropout_p: float
+    num_splits: int | None
+    backend: str | None
+
+
+@dataclass(frozen=True)
+class Spec:
+    """What dispatch and tuning know of a valid `Problem`."""
+
+    dtype: torch.dtype
+    batch: int
+    queries: int
+    """Queries per sequence; when they are packed, in all sequences."""
+    slots: int
+    """Key slots per sequence; when they are packed, in all sequences."""
+    q_heads: int
+    kv_heads: int
+    head_dim: int
+    value_dim: int
+    max_queries: int
+    max_keys: int
+    """Like `max_queries`, a bound for one sequence: the caller's, or else the tensor's."""
+    page_size: int
+    """0 unless the cache is paged."""
+    scale: float
+    left: int | None
+    right: int | None
+    """With `left`, the window. Causal attention has `right == 0`."""
+    features: tuple[str, ...]
+    """The options in use, and the derivatives needed. A backend must declare each to serve it."""
+
+    @property
+    def group(self) -> int:
+        return self.q_heads // self.kv_heads
+
+    def uses(self, *features: str) -> bool:
+        """Whether the call has any of `features`."""
+        return any(name in self.features for name in features)
+
+    @property
+    def packed_q(self) -> bool:
+        return "cu_seqlens_q" in self.features
+
+    @property
+    def packed_k(self) -> bool:
+        return "cu_seqlens_k" in self.features
+
+    @property
+    def out_shape(self) -> tuple[int, ...]:
+        rows = (self.queries,) if self.packed_q else (self.batch, self.queries)
+        return (*rows, self.q_heads, self.value_dim)
+
+    @property
+    def lse_shape(self) -> tuple[int, ...]:
+        rows = (self.q_heads, self.queries)
+        return rows if self.packed_q else (self.batch, *rows)

@@ -1,0 +1,77 @@
+"""Timing as a decode step meets it: with a cold cache, and on a GPU without the host's share."""
+
+from __future__ import annotations
+
+import functools
+import statistics
+import time
+from collections.abc import Callable, Sequence
+
+import torch
+
+from accel._problem import Problem
+from accel._workload import Workload
+
+Call = Callable[[], object]
+
+_ROTATED_BYTES = 400 << 20  # Several times any last-level cache.
+_MOST_COPIES = 96
+_FEWEST_CALLS = 8
+
+
+def distinct_problems(workload: Workload, device: torch.device) -> list[Problem]:
+    """Enough that each has left the cache by the time that its turn comes again."""
+    copies = min(_MOST_COPIES, -(-_ROTATED_BYTES // max(workload.cache_bytes, 1)))
+    return [workload.problem(device) for _ in range(copies)]
+
+
+def device_microseconds(calls: Sequence[Call], device: torch.device, repeats: int = 15) -> float:
+    """The median time of a call, when all are replayed as one graph if the device has graphs."""
+    calls = list(calls) * -(-_FEWEST_CALLS // len(calls))
+
+    def run_all() -> None:
+        for call in calls:
+            call()
+
+    if device.type != "cuda":
+        return host_microseconds(run_all, device, calls=1, repeats=repeats) / len(calls)
+
+    graph, stream = torch.cuda.CUDAGraph(), _side_stream(device)
+    stream.wait_stream(torch.cuda.current_stream(device))
+    with torch.cuda.stream(stream):
+        run_all()
+        # torch.cuda.graph would also collect garbage, which takes longer than the measurement.
+        graph.capture_begin()
+        try:
+            run_all()
+        finally:
+            graph.capture_end()
+        marks = [torch.cuda.Event(enable_timing=True) for _ in range(repeats + 1)]
+        graph.replay()
+        for mark in marks:
+            graph.replay()
+            mark.record()
+        stream.synchronize()
+    milliseconds = statistics.median(map(torch.cuda.Event.elapsed_time, marks, marks[1:]))
+    return 1e3 * milliseconds / len(calls)
+
+
+def host_microseconds(
+    call: Call, device: torch.device, calls: int = 400, repeats: int = 9
+) -> float:
+    """The median wall time of a call in a plain loop."""
+    synchronize = torch.get_device_module(device.type).synchronize
+    times = []
+    for _ in range(repeats + 1):
+        synchronize(device)
+        start = time.perf_counter()
+        for _ in range(calls):
+            call()
+        synchronize(device)
+        times.append(time.perf_counter() - start)
+    return 1e6 * statistics.median(times[1:]) / calls
+
+
+@functools.cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)

@@ -1,0 +1,1 @@
+"""Tuning tables: which tiles and launch settings a kernel gets on a device."""

@@ -1,0 +1,42 @@
+"""The settings that one row of a tuning table gives a kernel."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+MIN_TILE = 16
+
+
+@dataclass(frozen=True)
+class Config:
+    block_m: int
+    """The most query rows in a tile."""
+    block_n: int
+    """The keys in a tile."""
+    num_warps: int
+    num_stages: int
+    programs_per_unit: int
+    """The most programs to launch for each compute unit."""
+    options: tuple[tuple[str, int | str | bool], ...] = ()
+    """The vendor's own Triton options."""
+
+    def smaller(self) -> Config | None:
+        """The next setting to try when this one overflows shared memory."""
+        if self.num_stages > 3:
+            return replace(self, num_stages=3)
+        if self.block_n > 2 * MIN_TILE:
+            return replace(self, block_n=self.block_n // 2)
+        if self.num_stages > 2:
+            return replace(self, num_stages=2)
+        if self.block_m > MIN_TILE:
+            return replace(self, block_m=self.block_m // 2)
+        if self.block_n > MIN_TILE:
+            return replace(self, block_n=MIN_TILE)
+        return replace(self, num_stages=1) if self.num_stages > 1 else None
+
+    def __str__(self) -> str:
+        options = "".join(f", {name}={value}" for name, value in self.options)
+        return (
+            f"{self.block_m}x{self.block_n}, {self.num_warps} warps, {self.num_stages} stages, "
+            f"{self.programs_per_unit} per compute unit{options}"
+        )

@@ -1,0 +1,252 @@
+"""Checks an attention call and summarises it. Every error names the argument at fault."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Collection, Sequence
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from accel._context import context_needs
+from accel._problem import TENSOR_NAMES, Problem, Spec, Window
+
+FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_INTEGERS = (torch.int32, torch.int64)
+_INDEX_TENSORS = ("kv_lens", "kv_starts", "block_table", "cu_seqlens_q", "cu_seqlens_k")
+
+
+def check_tensor(name: str, value: object, dtypes: Collection[torch.dtype], like: Any) -> None:
+    """`value` must be a plain tensor of one of `dtypes`, on the device of `like`."""
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name}: expected a tensor, got {type(value).__name__}")
+    if value.layout != torch.strided or value.is_nested:
+        raise TypeError(f"{name}: expected a strided tensor, got a sparse or nested one")
+    if value.dtype not in dtypes:
+        expected = " or ".join([str(dtype) for dtype in dtypes])
+        raise TypeError(f"{name}: expected dtype {expected}, got {value.dtype}")
+    if value.device != like.device:
+        raise ValueError(f"{name}: expected device {like.device}, got {value.device}")
+
+
+def check_shape(name: str, tensor: Tensor, *axes: tuple[str, int | None]) -> None:
+    """Each axis is a label, and a size or None for any."""
+    if tensor.dim() != len(axes) or any(
+        size is not None and size != actual
+        for (_, size), actual in zip(axes, tensor.shape, strict=True)
+    ):
+        expected = ", ".join(label if size is None else f"{label}={size}" for label, size in axes)
+        raise ValueError(f"{name}: expected shape [{expected}], got {list(tensor.shape)}")
+
+
+def validate(problem: Problem) -> Spec:
+    """Reads shapes and options, and never a tensor's values."""
+    _check_types(problem)
+    _check_options(problem)
+    batch, queries = _query_layout(problem)
+    slots, page_size = _key_layout(problem, batch)
+    q_heads, head_dim = problem.q.shape[-2:]
+    kv_heads, value_dim = problem.v.shape[-2:]
+    if head_dim == 0 or value_dim == 0:
+        raise ValueError(f"q, v: expected head sizes above 0, got {head_dim} and {value_dim}")
+    if q_heads == 0 or kv_heads == 0 or q_heads % kv_heads:
+        raise ValueError(
+            f"q: expected a positive multiple of k's {kv_heads} heads, got {q_heads} heads"
+        )
+
+    left, right = _window(problem.window)
+    spec = Spec(
+        dtype=problem.q.dtype,
+        batch=batch,
+        queries=queries,
+        slots=slots,
+        q_heads=q_heads,
+        kv_heads=kv_heads,
+        head_dim=head_dim,
+        value_dim=value_dim,
+        max_queries=_bound("q", problem.max_seqlen_q, problem.cu_seqlens_q, queries),
+        max_keys=_bound("k", problem.max_seqlen_k, problem.cu_seqlens_k, slots),
+        page_size=page_size,
+        scale=head_dim**-0.5 if problem.scale is None else float(problem.scale),
+        left=left,
+        right=0 if problem.causal else right,
+        features=_features(problem),
+    )
+    _check_score_terms(problem, spec)
+    return spec
+
+
+def _check_types(problem: Problem) -> None:
+    q = problem.q
+    check_tensor("q", q, FLOATS, q)
+    check_tensor("k", problem.k, (q.dtype,), q)
+    check_tensor("v", problem.v, (q.dtype,), q)
+    for name, tensor in zip(TENSOR_NAMES[3:], problem.tensors[3:], strict=True):
+        if tensor is not None:
+            floats = (*FLOATS, torch.bool) if name == "bias" else FLOATS
+            check_tensor(name, tensor, _INTEGERS if name in _INDEX_TENSORS else floats, q)
+
+
+def _check_count(name: str, value: object, least: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, (int, numbers.Integral, torch.SymInt)):
+        raise TypeError(f"{name}: expected an int, got {type(value).__name__}")
+    if value < least:
+        raise ValueError(f"{name}: expected at least {least}, got {value}")
+
+
+def _check_number(name: str, value: object) -> None:
+    if isinstance(value, bool) or not isinstance(value, (float, int, numbers.Real, torch.SymFloat)):
+        raise TypeError(f"{name}: expected a number, got {type(value).__name__}")
+
+
+def _check_options(problem: Problem) -> None:
+    for name, flag in (("causal", problem.causal), ("return_lse", problem.return_lse)):
+        if not isinstance(flag, bool):
+            raise TypeError(f"{name}: expected a bool, got {type(flag).__name__}")
+    if problem.align not in ("bottom_right", "top_left"):
+        raise ValueError(f"align: expected 'bottom_right' or 'top_left', got {problem.align!r}")
+    if problem.scale is not None:
+        _check_number("scale", problem.scale)
+        if not -math.inf < problem.scale < math.inf:
+            raise ValueError(f"scale: expected a finite number, got {problem.scale}")
+    if problem.softcap is not None:
+        _check_number("softcap", problem.softcap)
+        if not 0 < problem.softcap < math.inf:
+            raise ValueError(f"softcap: expected a positive number or None, got {problem.softcap}")
+    _check_number("dropout_p", problem.dropout_p)
+    if not 0 <= problem.dropout_p < 1:
+        raise ValueError(f"dropout_p: expected a number in [0, 1), got {problem.dropout_p}")
+    if problem.num_splits is not None:
+        _check_count("num_splits", problem.num_splits, 1)
+
+
+def _window(window: Window | None) -> Window:
+    if window is None:
+        return None, None
+    if not isinstance(window, (tuple, list)) or len(window) != 2:
+        raise TypeError(f"window: expected a pair (left, right) or None, got {window!r}")
+    for side in window:
+        if side is not None:
+            _check_count("window (None leaves a side open)", side, 0)
+    return window[0], window[1]
+
+
+def _query_layout(problem: Problem) -> tuple[int, int]:
+    """The batch size and the length of q's token axis."""
+    q, offsets = problem.q, problem.cu_seqlens_q
+    if offsets is None:
+        check_shape("q", q, ("batch", None), ("queries", None), ("heads", None), ("dim", None))
+        return q.shape[0], q.shape[1]
+    check_shape("q", q, ("total_queries", None), ("heads", None), ("dim", None))
+    if offsets.dim() != 1 or offsets.shape[0] == 0:
+        raise ValueError(f"cu_seqlens_q: expected shape [batch + 1], got {list(offsets.shape)}")
+    return offsets.shape[0] - 1, q.shape[0]
+
+
+def _key_layout(problem: Problem, batch: int) -> tuple[int, int]:
+    """The key slots and the page size."""
+    k, table = problem.k, problem.block_table
+    outer: list[tuple[str, int | None]]
+    if problem.cu_seqlens_k is not None:
+        if table is not None:
+            raise ValueError("cu_seqlens_k: expected None with block_table; pass kv_lens instead")
+        check_shape("cu_seqlens_k", problem.cu_seqlens_k, ("batch + 1", batch + 1))
+        outer = [("total_keys", None)]
+    elif table is not None:
+        check_shape("block_table", table, ("batch", batch), ("max_pages", None))
+        outer = [("pages", None), ("page_size", None)]
+    else:
+        outer = [("batch", batch), ("keys", None)]
+    outer.append(("kv_heads", None))
+    check_shape("k", k, *outer, ("dim", problem.q.shape[-1]))
+    shared = [(label, k.shape[axis]) for axis, (label, _) in enumerate(outer)]
+    check_shape("v", problem.v, *shared, ("value_dim", None))
+    for name, tensor in (("kv_lens", problem.kv_lens), ("kv_starts", problem.kv_starts)):
+        if tensor is not None:
+            check_shape(name, tensor, ("batch", batch))
+
+    if table is None:
+        return k.shape[-3], 0
+    if k.shape[0] == 0 or k.shape[1] == 0:
+        raise ValueError(f"k: expected at least one page of one slot, got {list(k.shape)}")
+    return table.shape[1] * k.shape[1], k.shape[1]
+
+
+def _bound(side: str, given: int | None, offsets: Tensor | None, total: int) -> int:
+    if given is None:
+        return total
+    if offsets is None:
+        raise ValueError(f"max_seqlen_{side}: expected None without cu_seqlens_{side}, got {given}")
+    _check_count(f"max_seqlen_{side}", given, 0)
+    return given
+
+
+def _check_score_terms(problem: Problem, spec: Spec) -> None:
+    heads = ("heads", spec.q_heads)
+    if problem.sinks is not None:
+        check_shape("sinks", problem.sinks, heads)
+    if problem.alibi_slopes is not None:
+        batch = [("batch", spec.batch)] if problem.alibi_slopes.dim() > 1 else []
+        check_shape("alibi_slopes", problem.alibi_slopes, *batch, heads)
+    if problem.bias is not None:
+        shape, full = problem.bias.shape, (spec.batch, spec.q_heads, spec.max_queries, spec.max_keys)
+        if len(shape) > 4 or any(
+            shape[-axis] != 1 and shape[-axis] != full[-axis] for axis in range(1, len(shape) + 1)
+        ):
+            raise ValueError(
+                f"bias: expected a shape that broadcasts to [batch, heads, queries, keys] = "
+                f"{list(full)}, got {list(shape)}"
+            )
+
+
+def _features(problem: Problem) -> tuple[str, ...]:
+    used = [name for name in problem.options if name != "backend"]
+    return (*used, *context_needs(problem.tensors))
+
+
+def check_host_values(problem: Problem, spec: Spec) -> None:
+    """Checks lengths and page numbers. Only for CPU tensors, where looking costs no sync."""
+    if problem.cu_seqlens_q is not None:
+        _packed_lengths("q", problem.cu_seqlens_q.tolist(), spec.queries, spec.max_queries)
+    room = [spec.slots] * spec.batch
+    if problem.cu_seqlens_k is not None:
+        room = _packed_lengths("k", problem.cu_seqlens_k.tolist(), spec.slots, spec.max_keys)
+    starts = _check_range("kv_starts", problem.kv_starts, room) or [0] * spec.batch
+    room = [slots - start for slots, start in zip(room, starts, strict=True)]
+    lengths = _check_range("kv_lens", problem.kv_lens, room) or room
+
+    if problem.block_table is not None:
+        table, pages = problem.block_table, problem.k.shape[0]
+        start, length = torch.tensor([starts, lengths])[..., None]
+        first_slot = torch.arange(table.shape[1]) * spec.page_size
+        live = (first_slot < start + length) & (first_slot + spec.page_size > start) & (length > 0)
+        for row, column in (live & ((table < 0) | (table >= pages))).nonzero()[:1].tolist():
+            raise ValueError(
+                f"block_table[{row}, {column}]: expected a page from 0 to {pages - 1}, "
+                f"got {int(table[row, column])}"
+            )
+
+
+def _check_range(name: str, tensor: Tensor | None, limits: Sequence[int]) -> list[int] | None:
+    if tensor is None:
+        return None
+    values = tensor.tolist()
+    for index, (value, limit) in enumerate(zip(values, limits, strict=True)):
+        if not 0 <= value <= limit:
+            raise ValueError(f"{name}[{index}]: expected 0 to {limit}, got {value}")
+    return values
+
+
+def _packed_lengths(side: str, offsets: list[int], total: int, longest: int) -> list[int]:
+    lengths = [end - start for start, end in pairwise(offsets)]
+    if offsets[0] != 0 or offsets[-1] > total or min(lengths, default=0) < 0:
+        shown = offsets if len(offsets) <= 16 else f"{offsets[:8]} ... {offsets[-8:]}"
+        raise ValueError(
+            f"cu_seqlens_{side}: expected offsets that rise from 0 to at most {total}, got {shown}"
+        )
+    if max(lengths, default=0) > longest:
+        raise ValueError(f"max_seqlen_{side}: expected at least {max(lengths)}, got {longest}")
+    return lengths

@@ -1,0 +1,166 @@
+"""Where a sequence's queries, keys and results are, in every layout.
+
+Each length, offset and page number is clamped as it is loaded, so that no value in device memory
+can lead outside a tensor.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from accel.kernels.arguments import Call
+from accel.kernels.softmax import State, fold_sink, normalise
+
+
+class Sequence(NamedTuple):
+    number: Any
+    q_start: Any
+    q_len: Any
+    row_start: Any
+    """Where the sequence's slots begin among packed keys."""
+    k_start: Any
+    k_len: Any
+    diagonal: Any
+    """The position of the first query among the keys."""
+
+
+class Rows(NamedTuple):
+    """The rows of a tile. Query heads that share a KV head are adjacent, and read its keys once."""
+
+    query: Any
+    head: Any
+    live: Any
+
+
+@triton.jit
+def offset(index: tl.tensor, stride: tl.tensor) -> tl.tensor:
+    """A 64-bit product. Neither factor is negative, and unsigned it is a single instruction."""
+    return tl.cast(index, tl.uint32).to(tl.int64) * stride
+
+
+@triton.jit
+def _clamp(value: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
+    return tl.minimum(tl.maximum(value, low), high).to(tl.int32)
+
+
+@triton.jit
+def _packed_range(offsets: tl.tensor, stride: tl.tensor, b: tl.tensor, batch: tl.tensor, total: tl.tensor) -> Any:
+    """Start and length. Sequence `batch` is whatever follows the last offset."""
+    start = _clamp(tl.load(offsets + offset(b, stride), (b > 0) & (b <= batch), other=0), 0, total)
+    end = tl.load(offsets + offset(b + 1, stride), b < batch, other=0)
+    return start, _clamp(tl.where(b == batch, total, end), start, total) - start
+
+
+@triton.jit
+def load_sequence(call: Call, b: tl.tensor) -> Sequence:
+    """Sequence `b`, or a vector of them. One past the batch has no keys."""
+    ptr, stride, size = call.ptr, call.stride, call.size
+    zero = tl.zeros_like(b)
+    exists = b < size.batch
+
+    q_start, q_len = zero, tl.where(exists, size.queries, 0)
+    if call.ptr.cu_seqlens_q is not None:
+        q_start, q_len = _packed_range(
+            ptr.cu_seqlens_q, stride.cu_seqlens_q[0], b, size.batch, size.queries
+        )
+
+    row_start, room = zero, size.slots
+    if call.ptr.cu_seqlens_k is not None:
+        row_start, room = _packed_range(
+            ptr.cu_seqlens_k, stride.cu_seqlens_k[0], b, size.batch, size.slots
+        )
+    k_start = zero
+    if call.ptr.kv_starts is not None:
+        k_start = _clamp(tl.load(ptr.kv_starts + offset(b, stride.kv_starts[0]), exists, other=0), 0, room)
+    k_len = tl.where(exists, room - k_start, 0)
+    if call.ptr.kv_lens is not None:
+        k_len = _clamp(tl.load(ptr.kv_lens + offset(b, stride.kv_lens[0]), exists, other=0), 0, k_len)
+
+    diagonal = (k_len - q_len) * call.term.bottom_right
+    return Sequence(b, q_start, q_len, row_start, k_start, k_len, diagonal)
+
+
+@triton.jit
+def tile_rows(
+    seq: Sequence, kv_head: tl.tensor, q_tile: tl.tensor, COUNT: tl.constexpr, C: tl.constexpr
+) -> Rows:
+    within = tl.arange(0, COUNT)
+    row = q_tile * C.rows + within
+    query = row // C.group
+    head = kv_head * C.group + row % C.group
+    return Rows(query, head, (within < C.rows) & (query < seq.q_len))
+
+
+@triton.jit
+def _load_rows(
+    starts: tl.tensor, stride: tl.tensor, live: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+) -> tl.tensor:
+    """A head vector from each of `starts`. What is not live is never read, and comes back as 0."""
+    element = tl.arange(0, BLOCK)[None, :]
+    mask = live[:, None]
+    if WIDTH < BLOCK:
+        mask &= element < WIDTH
+    return tl.load(starts[:, None] + offset(element, stride), mask, other=0.0)
+
+
+@triton.jit
+def load_queries(call: Call, seq: Sequence, rows: Rows, C: tl.constexpr) -> tl.tensor:
+    stride = call.stride.q
+    start = offset(seq.number, stride[0]) + offset(seq.q_start + rows.query, stride[1])
+    start += offset(rows.head, stride[2])
+    return _load_rows(call.ptr.q + start * C.q_vector, stride[3], rows.live, C.head_dim, C.block_d)
+
+
+@triton.jit
+def _cache_rows(
+    cache: tl.tensor, stride: tl.tuple, place: tl.tuple, kv_head: tl.tensor, VECTOR: tl.constexpr
+) -> tl.tensor:
+    outer, first_slot, page, slot = place
+    # Scalars and vectors are summed apart: of a dense cache's, only the scalars change by the tile.
+    shared = offset(outer, stride[0]) + offset(first_slot, stride[1]) + offset(kv_head, stride[2])
+    return cache + shared * VECTOR + (offset(page, stride[0]) + offset(slot, stride[1])) * VECTOR
+
+
+@triton.jit
+def load_cache(
+    call: Call, seq: Sequence, kv_head: tl.tensor, first: tl.tensor, live: tl.tensor, C: tl.constexpr
+) -> Any:
+    """The K and V tiles that begin at the sequence's key `first`."""
+    ptr, stride = call.ptr, call.stride
+    first_slot, within = seq.row_start + seq.k_start + first, tl.arange(0, C.block_n)
+    if call.ptr.block_table is None:
+        place = (seq.number, first_slot, 0, within)
+    else:
+        slot = (first_slot + within).to(tl.uint32)  # Unsigned division by a constant is cheaper.
+        table = ptr.block_table + offset(seq.number, stride.block_table[0])
+        column = (slot // C.page_size).to(tl.int32)
+        page = tl.load(table + offset(column, stride.block_table[1]), live, other=0)
+        place = (0, 0, _clamp(page, 0, call.size.pages - 1), (slot % C.page_size).to(tl.int32))
+    k = _cache_rows(ptr.k, stride.k, place, kv_head, C.k_vector)
+    v = _cache_rows(ptr.v, stride.v, place, kv_head, C.v_vector)
+    return (
+        _load_rows(k, stride.k[3], live, C.head_dim, C.block_d),
+        _load_rows(v, stride.v[3], live, C.value_dim, C.block_dv),
+    )
+
+
+@triton.jit
+def store_result(call: Call, seq: Sequence, rows: Rows, state: State, C: tl.constexpr) -> None:
+    if call.ptr.sinks is not None:
+        sink = tl.load(call.ptr.sinks + offset(rows.head, call.stride.sinks[0]))
+        state = fold_sink(state, sink.to(tl.float32))
+    out, lse = normalise(state)
+
+    heads, queries = call.size.kv_heads * C.group, call.size.queries
+    outer = seq.number.to(tl.int64)
+    if call.ptr.cu_seqlens_q is not None:
+        outer *= 0
+    token = seq.q_start + rows.query
+    element = tl.arange(0, C.block_dv)[None, :]
+    start = ((outer * queries + token) * heads + rows.head) * C.value_dim
+    tl.store(
+        call.ptr.out + start[:, None] + element, out, rows.live[:, None] & (element < C.value_dim)
+    )
+    if call.ptr.lse is not None:
+        tl.store(call.ptr.lse + (outer * heads + rows.head) * queries + token, lse, rows.live)

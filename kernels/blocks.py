@@ -1,0 +1,173 @@
+"""Attention in plain torch, a bounded block of queries at a time.
+
+This gives every option its meaning once. A fall-back supplies only the step that attends to a block.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from accel._problem import Problem, Result, Spec
+from accel.kernels.groups import Group, device_ranges, masked_groups, sliced_groups
+
+_SCORE_ELEMENTS = 1 << 24  # In a block, unless one query of each sequence has more.
+
+
+class Block(NamedTuple):
+    """`keep`, `addend` and `sinks` broadcast to `[sequences, kv_heads, group, queries, keys]`."""
+
+    q: Tensor
+    """`[sequences, kv_heads, group, queries, dim]`"""
+    k: Tensor
+    v: Tensor
+    """Like `k`, `[sequences, kv_heads, keys, dim]`."""
+    keep: Tensor | None
+    addend: Tensor | None
+    sinks: Tensor | None
+    scale: float
+    softcap: float | None
+    dropout_p: float
+    splits: int
+
+
+Attend = Callable[[Block], Result]
+"""Returns the output shaped like `q`, and the LSE without its last axis."""
+
+
+def accumulator(dtype: torch.dtype) -> torch.dtype:
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def attend_in_blocks(problem: Problem, spec: Spec, attend: Attend, *, on_host: bool) -> Result:
+    """`on_host` says that lengths may be read, which on a GPU would be a sync."""
+    if spec.batch == 0 or spec.max_queries == 0 or spec.queries == 0:
+        return _without_keys(problem, spec)
+    groups = sliced_groups(problem, spec) if on_host else masked_groups(problem, spec)
+    with torch.autocast(problem.q.device.type, enabled=False):
+        results = [_attend_group(problem, spec, group, attend) for group in groups]
+    outs, lses = [out for out, _ in results], [lse for _, lse in results if lse is not None]
+
+    if spec.packed_q and on_host:
+        outs, lses = ([x.flatten(0, 1) for x in parts] for parts in (outs, lses))
+    out, lse = _join(outs, 0), _join(lses, 0) if lses else None
+    if problem.cu_seqlens_q is not None:
+        pack = _pad if on_host else _pack
+        out = pack(out, problem.cu_seqlens_q, spec, out.new_zeros(()))
+        if lse is not None:
+            lse = pack(lse, problem.cu_seqlens_q, spec, _lse_without_keys(problem, spec))
+    return out.contiguous(), None if lse is None else lse.mT.contiguous()
+
+
+def _lse_without_keys(problem: Problem, spec: Spec) -> Tensor:
+    lse = problem.q.new_full((spec.q_heads,), -torch.inf, dtype=accumulator(spec.dtype))
+    return lse if problem.sinks is None else problem.sinks.to(lse.dtype)
+
+
+def _without_keys(problem: Problem, spec: Spec) -> Result:
+    # Derived from q, so that a backward pass through an empty batch works.
+    out = problem.q[..., :0].sum(-1, keepdim=True).expand(spec.out_shape).contiguous()
+    lse = _lse_without_keys(problem, spec)[:, None].expand(spec.lse_shape)
+    return out, lse.clone(memory_format=torch.contiguous_format) if problem.return_lse else None
+
+
+def _join(parts: list[Tensor], axis: int) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts, axis)
+
+
+def _pad(packed: Tensor, offsets: Tensor, spec: Spec, filler: Tensor) -> Tensor:
+    """Adds the rows that follow the last sequence."""
+    rest = filler.expand(spec.queries - len(packed), *packed.shape[1:])
+    return torch.cat([packed, rest])
+
+
+def _pack(padded: Tensor, offsets: Tensor, spec: Spec, filler: Tensor) -> Tensor:
+    starts, lengths = device_ranges(offsets, spec.queries, spec.batch, padded.device)
+    token = torch.arange(spec.queries, device=padded.device)
+    b = torch.searchsorted(starts + lengths, token, right=True).clamp(max=spec.batch - 1)
+    query = token - starts[b]
+    rows = padded[b, query.clamp(0, padded.shape[1] - 1)]
+    return torch.where((query < lengths[b]).view(-1, *[1] * (rows.dim() - 1)), rows, filler)
+
+
+def _attend_group(problem: Problem, spec: Spec, group: Group, attend: Attend) -> Result:
+    """Returns `[sequences, queries, heads, ...]`."""
+    sequences, queries = group.q.shape[:2]
+    chunks: Iterable[slice] = [slice(0, queries)]
+    if not torch.compiler.is_compiling() and queries > 1:
+        step = max(1, _SCORE_ELEMENTS // (sequences * spec.q_heads * max(group.k.shape[1], 1)))
+        chunks = (slice(i, min(i + step, queries)) for i in range(0, queries, step))
+
+    outs, lses = [], []
+    for chunk in chunks:
+        out, lse = attend(_block(problem, spec, group, chunk))
+        outs.append(out.flatten(1, 2).transpose(1, 2).to(spec.dtype))
+        if problem.return_lse and lse is not None:
+            lses.append(lse.flatten(1, 2).transpose(1, 2))
+    return _join(outs, 1), _join(lses, 1) if lses else None
+
+
+def _block(problem: Problem, spec: Spec, group: Group, queries: slice) -> Block:
+    device, heads = group.q.device, (spec.kv_heads, spec.group)
+    keys, left, right = slice(0, group.k.shape[1]), spec.left, spec.right
+    if isinstance(group.diagonal, Tensor):
+        diagonal: int | Tensor = group.diagonal.view(-1, 1, 1, 1, 1)
+    else:
+        diagonal = group.diagonal
+        keys, left, right = _trim_to_window(spec, diagonal, queries, keys.stop)
+
+    conditions = [] if group.live is None else [group.live[:, None, None, None]]
+    addend = None
+    if left is not None or right is not None or problem.alibi_slopes is not None:
+        position = torch.arange(queries.start, queries.stop, device=device).view(1, 1, 1, -1, 1)
+        distance = position + diagonal - torch.arange(keys.start, keys.stop, device=device)
+        if left is not None:
+            conditions.append(distance <= left)
+        if right is not None:
+            conditions.append(distance >= -right)
+        if problem.alibi_slopes is not None:
+            slopes = problem.alibi_slopes.expand(spec.batch, -1)[group.sequences]
+            slopes = slopes.to(accumulator(spec.dtype)).unflatten(1, heads)
+            addend = -slopes[..., None, None] * distance.abs()
+
+    if problem.bias is not None:
+        columns = slice(group.first_slot + keys.start, group.first_slot + keys.stop)
+        bias = problem.bias[(None,) * (4 - problem.bias.dim())]
+        bias = bias.expand(spec.batch, -1, spec.max_queries, spec.max_keys)
+        bias = bias[group.sequences, :, queries, columns]
+        bias = bias.unsqueeze(1) if bias.shape[1] == 1 else bias.unflatten(1, heads)
+        if bias.dtype == torch.bool:
+            conditions.append(bias)
+        else:
+            addend = bias if addend is None else addend + bias
+
+    keep = conditions[0] if conditions else None
+    for condition in conditions[1:]:
+        keep = keep & condition
+    return Block(
+        q=group.q[:, queries].transpose(1, 2).unflatten(1, heads),
+        k=group.k[:, keys].transpose(1, 2),
+        v=group.v[:, keys].transpose(1, 2),
+        keep=keep,
+        addend=addend,
+        sinks=None if problem.sinks is None else problem.sinks.view(*heads, 1, 1),
+        scale=spec.scale,
+        softcap=problem.softcap,
+        dropout_p=problem.dropout_p,
+        splits=problem.num_splits or 1,
+    )
+
+
+def _trim_to_window(
+    spec: Spec, diagonal: int, queries: slice, keys: int
+) -> tuple[slice, int | None, int | None]:
+    """The keys that these queries can see, and the sides of the window that still need a mask."""
+    first, last = diagonal + queries.start, diagonal + queries.stop - 1
+    start = 0 if spec.left is None else min(max(first - spec.left, 0), keys)
+    end = keys if spec.right is None else max(min(last + spec.right + 1, keys), start)
+    left = spec.left if spec.left is not None and last - spec.left > start else None
+    right = spec.right if spec.right is not None and first + spec.right + 1 < end else None
+    return slice(start, end), left, right

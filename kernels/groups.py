@@ -1,0 +1,129 @@
+"""Turns any layout into groups of padded, dense sequences, for attention in plain torch."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import groupby, pairwise
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from accel._problem import Problem, Spec
+
+_CACHE_ELEMENTS = 1 << 26  # In a group, unless one sequence has more.
+
+
+class Group(NamedTuple):
+    sequences: slice
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    first_slot: int
+    """The bias column of the first key."""
+    diagonal: int | Tensor
+    """The position of the first query among the keys: an int, or one for each sequence."""
+    live: Tensor | None
+    """`[sequences, keys]`, or None if every key is live. The others have been zeroed."""
+
+
+def _batches(spec: Spec, start: int, end: int, keys: int) -> Iterator[slice]:
+    if torch.compiler.is_compiling():  # A loop would tie the graph to the sizes.
+        yield slice(start, end)
+        return
+    elements = keys * spec.kv_heads * (spec.head_dim + spec.value_dim)
+    step = max(1, _CACHE_ELEMENTS // max(elements, 1))
+    for first in range(start, end, step):
+        yield slice(first, min(first + step, end))
+
+
+def sliced_groups(problem: Problem, spec: Spec) -> Iterator[Group]:
+    """Reads the lengths on the host, and takes only the keys that some query can see."""
+    q_rows = _packed_ranges(problem.cu_seqlens_q) or [(0, spec.queries)] * spec.batch
+    k_rows = _packed_ranges(problem.cu_seqlens_k) or [(0, spec.slots)] * spec.batch
+    starts = [0] * spec.batch if problem.kv_starts is None else problem.kv_starts.tolist()
+    lengths = [None] * spec.batch if problem.kv_lens is None else problem.kv_lens.tolist()
+
+    b = 0
+    for ((q_start, q_end), (row_start, row_end), start, length), run in groupby(
+        zip(q_rows, k_rows, starts, lengths, strict=True)
+    ):
+        length = row_end - row_start - start if length is None else length
+        queries, count = q_end - q_start, len(list(run))
+        diagonal = length - queries if problem.align == "bottom_right" else 0
+        first = 0 if spec.left is None else max(diagonal - spec.left, 0)
+        end = length if spec.right is None else min(diagonal + queries + spec.right, length)
+        slots = slice(row_start + start + first, row_start + start + max(first, end))
+
+        for rows in _batches(spec, b, b + count, slots.stop - slots.start):
+            q = _rows(problem.q, rows)[:, q_start:q_end]
+            k, v = (_slice_cache(c, problem.block_table, rows, slots) for c in problem[1:3])
+            yield Group(rows, q, k, v, start + first, diagonal - first, None)
+        b += count
+
+
+def _packed_ranges(offsets: Tensor | None) -> list[tuple[int, int]]:
+    return [] if offsets is None else list(pairwise(offsets.tolist()))
+
+
+def _rows(tensor: Tensor, rows: slice) -> Tensor:
+    is_packed = tensor.dim() == 3
+    return tensor.expand(rows.stop - rows.start, -1, -1, -1) if is_packed else tensor[rows]
+
+
+def _slice_cache(cache: Tensor, table: Tensor | None, rows: slice, slots: slice) -> Tensor:
+    if table is None:
+        return _rows(cache, rows)[:, slots]
+    slot = torch.arange(slots.start, slots.stop, device=cache.device)
+    pages = table[rows][:, slot // cache.shape[1]].clamp(0, cache.shape[0] - 1)
+    return cache[pages, slot % cache.shape[1]]
+
+
+def masked_groups(problem: Problem, spec: Spec) -> Iterator[Group]:
+    """Leaves the lengths on the device, where they are clamped as the kernel clamps them."""
+    device = problem.q.device
+    q_start, queries = device_ranges(problem.cu_seqlens_q, spec.queries, spec.batch, device)
+    row_start, room = device_ranges(problem.cu_seqlens_k, spec.slots, spec.batch, device)
+    start = torch.zeros_like(room)
+    if problem.kv_starts is not None:
+        start = problem.kv_starts.clamp(min=0).minimum(room)
+    length = room - start
+    if problem.kv_lens is not None:
+        length = problem.kv_lens.clamp(min=0).minimum(length)
+    diagonal = start + length - queries if problem.align == "bottom_right" else start
+    first = start if spec.left is None else start.maximum(diagonal - spec.left)
+    end = start + length
+    if spec.right is not None:
+        end = end.minimum(diagonal + queries + spec.right)
+
+    keys = min(spec.max_keys, spec.slots)
+    slot = torch.arange(keys, device=device)
+    for rows in _batches(spec, 0, spec.batch, keys):
+        live = (slot >= first[rows, None]) & (slot < end[rows, None])
+        q = problem.q[rows]
+        if spec.packed_q:
+            q = _unpack(problem.q, q_start[rows], min(spec.max_queries, spec.queries))
+        caches = []
+        for cache in (problem.k, problem.v):
+            if spec.packed_k:
+                dense = _unpack(cache, row_start[rows], keys)
+            else:
+                dense = _slice_cache(cache, problem.block_table, rows, slice(0, keys))
+            caches.append(torch.where(live[..., None, None], dense, 0))
+        yield Group(rows, q, caches[0], caches[1], 0, diagonal[rows], live)
+
+
+def device_ranges(
+    offsets: Tensor | None, total: int, batch: int, device: torch.device
+) -> tuple[Tensor, Tensor]:
+    """Each sequence's start and length on a token axis that may be packed."""
+    if offsets is None:
+        start = torch.zeros(batch, dtype=torch.int64, device=device)
+        return start, start + total
+    bounds = torch.nn.functional.pad(offsets[1:].long().clamp(0, total), (1, 0))
+    return bounds[:-1], bounds.diff().clamp(min=0)
+
+
+def _unpack(packed: Tensor, starts: Tensor, width: int) -> Tensor:
+    token = starts[:, None] + torch.arange(width, device=packed.device)
+    return packed[token.clamp(max=packed.shape[0] - 1)]

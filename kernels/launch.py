@@ -1,0 +1,233 @@
+"""Compiles Triton kernels from declared signatures, and launches them at little host cost.
+
+Triton's own launcher infers a signature from each call's values. That takes as long as the launch,
+and compiles again whenever an integer becomes 1 or a multiple of 16. A `Kernel` states its
+signature instead, so one binary serves every length and batch size, and the same binary can be
+built where there is no GPU.
+"""
+
+from __future__ import annotations
+
+import copy
+import functools
+import os
+import tempfile
+import threading
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from accel._device import Device
+
+_ELEMENT_TYPES = {
+    torch.float16: "fp16",
+    torch.bfloat16: "bf16",
+    torch.float32: "fp32",
+    torch.float64: "fp64",
+    torch.bool: "u8",
+    torch.int32: "i32",
+    torch.int64: "i64",
+}
+
+Launch = Callable[[int, Sequence[Any]], None]
+"""Takes a stream of the current device, and the kernel's tensors with None for an absent one."""
+
+A = TypeVar("A")
+R = TypeVar("R")
+
+
+@dataclass(frozen=True)
+class Pointer:
+    dtype: torch.dtype
+    aligned: bool = False
+    """Whether the address is a multiple of 16 bytes."""
+
+
+@dataclass(frozen=True)
+class Constant:
+    value: Any
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One variant of a Triton function.
+
+    `signature` has an entry for each parameter: a scalar type such as "i32", a `Pointer`, a
+    `Constant`, None for something absent, or a tuple of these. The first parameter is a named
+    tuple of all the pointers.
+    """
+
+    function: Any
+    signature: tuple[Any, ...]
+    options: tuple[tuple[str, Any], ...]
+
+    def compile(self, target: GPUTarget) -> Any:
+        leaves = dict(_leaves(self.signature))
+        constants = {
+            path: leaf and leaf.value
+            for path, leaf in leaves.items()
+            if leaf is None or isinstance(leaf, Constant)
+        }
+        hints = {
+            path: [["tt.divisibility", 16]]
+            for path, leaf in leaves.items()
+            if isinstance(leaf, Pointer) and leaf.aligned
+        }
+        types = dict(zip(self.function.arg_names, _type_names(self.signature), strict=True))
+        source = ASTSource(self.function, types, constants, hints)
+        return triton.compile(source, target, {"enable_fp_fusion": True, **dict(self.options)})
+
+    def binary(self, device: Device, where: torch.device) -> Any:
+        """The kernel compiled for the GPU at `where`, or if that is "meta", for `device`."""
+        return _compiled(self, _offline_target(device) if where.type == "meta" else _target(where))
+
+    def fits(self, device: Device, where: torch.device) -> bool:
+        if self.is_interpreted:
+            return True
+        return bool(self.binary(device, where).metadata.shared <= device.shared_memory)
+
+    def bind(self, device: torch.device, programs: int, *scalars: Any) -> Launch:
+        """A launch of `programs` programs. `scalars` are the arguments after the pointers."""
+        if programs == 0:
+            return lambda stream, tensors: None
+        if self.is_interpreted:
+            return lambda stream, tensors: self._interpret(programs, tensors, scalars)
+        run = _load(self, device)[programs, 1, 1]
+
+        def launch(stream: int, tensors: Sequence[Any]) -> None:
+            # Given an address rather than a tensor, Triton does not ask the driver about it.
+            addresses = tuple([None if t is None else t.data_ptr() for t in tensors])
+            run(addresses, *scalars, stream=stream)
+
+        return launch
+
+    @property
+    def is_interpreted(self) -> bool:
+        return not isinstance(self.function, triton.JITFunction)
+
+    def _interpret(self, programs: int, tensors: Sequence[Any], scalars: Sequence[Any]) -> None:
+        import numpy  # The interpreter's own dependency.
+
+        pointers = self.signature[0]._make(
+            t.view(torch.uint8) if t is not None and t.dtype == torch.bool else t for t in tensors
+        )
+        # log(0) is how an empty row gets its LSE, and overflow to infinity is well defined.
+        with numpy.errstate(all="ignore"):
+            self.function[(programs,)](pointers, *scalars)
+
+
+class Runtime:
+    """What a launch asks of torch about a device, looked up once."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._index, self._module = device.index, torch.get_device_module(device.type)
+        self.is_capturing: Callable[[], bool] = getattr(
+            self._module, "is_current_stream_capturing", lambda: False
+        )
+        self.current_stream: Callable[[], int] = threading.get_ident
+        if device.type != "cpu":
+            raw_stream = triton.runtime.driver.active.get_current_stream
+            self.current_stream = functools.partial(raw_stream, device.index)
+
+    def guarded(self, function: Callable[[A], R]) -> Callable[[A], R]:
+        """`function`, run with this device as the current one."""
+        index, module = self._index, self._module
+        if module.device_count() == 1:
+            return function
+
+        def on_device(argument: A) -> R:
+            if module.current_device() == index:
+                return function(argument)
+            with module.device(index):
+                return function(argument)
+
+        return on_device
+
+
+def _offline_target(device: Device) -> GPUTarget:
+    """Triton's name for an NVIDIA or AMD device that need not be present."""
+    if device.vendor == "cuda":
+        return GPUTarget("cuda", int(device.arch.removeprefix("sm")), device.warp_size)
+    if device.vendor == "rocm":
+        return GPUTarget("hip", device.arch, device.warp_size)
+    raise ValueError(f"{device.arch}: Triton compiles for this target only where it is present")
+
+
+@functools.cache
+def _target(device: torch.device) -> GPUTarget:
+    _ensure_writable_cache()  # The driver builds its helpers there too.
+    with torch.get_device_module(device.type).device(device.index):
+        return triton.runtime.driver.active.get_current_target()
+
+
+def _remembered(build: Callable[[Kernel, A], R]) -> Callable[[Kernel, A], R]:
+    """Caches failures as well as results, as each new length would otherwise try again."""
+    outcomes: dict[tuple[Kernel, str], R | Exception] = {}
+
+    def lookup(kernel: Kernel, where: A) -> R:
+        key = kernel, repr(where)  # Intel's targets are not hashable.
+        if key not in outcomes:
+            try:
+                outcomes[key] = build(kernel, where)
+            except Exception as error:
+                outcomes[key] = error
+        outcome = outcomes[key]
+        if isinstance(outcome, Exception):
+            raise outcome.with_traceback(None)
+        return outcome
+
+    return lookup
+
+
+@_remembered
+def _compiled(kernel: Kernel, target: GPUTarget) -> Any:
+    _ensure_writable_cache()
+    return kernel.compile(target)
+
+
+@_remembered
+def _load(kernel: Kernel, device: torch.device) -> Any:
+    # A binary belongs to the device that first loads it, so each device gets a copy.
+    binary = copy.copy(_compiled(kernel, _target(device)))
+    with torch.get_device_module(device.type).device(device.index):
+        binary[1, 1, 1]  # Loads it, without launching.
+    return binary
+
+
+@functools.cache
+def _ensure_writable_cache() -> None:
+    """Moves Triton's cache to a private folder if it cannot be written."""
+    folder = triton.knobs.cache.dir
+    try:
+        os.makedirs(folder, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        private = tempfile.mkdtemp(prefix="accel-triton-")
+        triton.knobs.cache.dir = private
+        warnings.warn(
+            f"Triton's cache {folder} is not writable ({error.strerror}), so kernels are compiled "
+            f"into {private}. Set TRITON_CACHE_DIR to keep them between runs.",
+            stacklevel=1,
+        )
+
+
+def _leaves(entry: Any, path: tuple[int, ...] = ()) -> Iterator[tuple[tuple[int, ...], Any]]:
+    if isinstance(entry, tuple):
+        for position, item in enumerate(entry):
+            yield from _leaves(item, (*path, position))
+    else:
+        yield path, entry
+
+
+def _type_names(entry: Any) -> Any:
+    if isinstance(entry, tuple):
+        return getattr(entry, "_make", tuple)(map(_type_names, entry))
+    if isinstance(entry, Pointer):
+        return "*" + _ELEMENT_TYPES[entry.dtype]
+    return entry if isinstance(entry, str) else "constexpr"

@@ -1,0 +1,1 @@
+"""The op builders and their backends. Reach them through `accel.get_accelerator()`."""

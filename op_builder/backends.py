@@ -1,0 +1,8 @@
+"""The attention backends, in order of preference."""
+
+from accel.op_builder.dispatch import Dispatcher
+from accel.op_builder.torch_backends import ReferenceBackend, SdpaBackend
+from accel.op_builder.triton_backend import TritonBackend
+
+TRITON, SDPA, REFERENCE = TritonBackend(), SdpaBackend(), ReferenceBackend()
+DECODE = Dispatcher([TRITON, SDPA, REFERENCE])

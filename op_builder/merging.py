@@ -1,0 +1,81 @@
+"""Checks the arguments of `merge`, and sends it to Triton or to torch."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from accel._context import context_needs
+from accel._device import describe
+from accel._validate import FLOATS, check_shape, check_tensor
+from accel.kernels import reference
+from accel.op_builder import triton_support
+from accel.op_builder.backend import announce_fallback, refusal, requested_backend
+
+Partials = Tensor | Sequence[Tensor]
+
+_MAX_DIM = 4096
+
+
+def merge(outs: Partials, lses: Partials, backend: str | None) -> tuple[Tensor, Tensor]:
+    outs, lses = _stacked("outs", outs), _stacked("lses", lses)
+    check_tensor("outs", outs, FLOATS, outs)
+    check_tensor("lses", lses, (torch.float32, torch.float64), outs)
+    if outs.dim() not in (4, 5) or outs.shape[0] == 0:
+        raise ValueError(
+            "outs: expected one or more parts of [batch, queries, heads, dim] or "
+            f"[total_queries, heads, dim], got {list(outs.shape)} when stacked"
+        )
+    batch = [("batch", outs.shape[1])] if outs.dim() == 5 else []
+    rows = ("heads", outs.shape[-2]), ("queries", outs.shape[-3])
+    check_shape("lses", lses, ("parts", outs.shape[0]), *batch, *rows)
+    if torch.compiler.is_compiling():  # The compiler fuses this into one kernel of its own.
+        if backend not in (None, "sdpa", "reference"):
+            raise ValueError(f"backend: under torch.compile, expected torch's own, got {backend!r}")
+        return reference.merge(outs, lses)
+
+    requested, device = requested_backend(backend), describe(outs.device)
+    if requested == "triton" or (requested is None and device.vendor != "cpu"):
+        reasons = triton_support.unavailable(device) or _unsupported(outs, lses)
+        if not reasons:
+            from accel.kernels import merge as kernel
+
+            try:
+                run = kernel.bind(outs, lses)
+            except Exception as error:  # Compilers and drivers raise many types.
+                reasons = [triton_support.build_failure(error)]
+            else:
+                return run((outs, lses))
+        if requested is not None:
+            raise refusal({requested: reasons})
+        announce_fallback(device, "reference", reasons)
+    return reference.merge(outs, lses)
+
+
+def _unsupported(outs: Tensor, lses: Tensor) -> list[str]:
+    reasons = [f"does not support {need}" for need in context_needs((outs, lses))]
+    if outs.shape[-1] > _MAX_DIM:
+        reasons.append(f"does not support head sizes over {_MAX_DIM}")
+    for tensor in (outs, lses):
+        reasons += triton_support.unsupported_dtype(tensor.dtype)
+    return list(dict.fromkeys(reasons))
+
+
+def _stacked(name: str, parts: Partials) -> Tensor:
+    if isinstance(parts, Tensor):
+        return parts
+    if not isinstance(parts, (list, tuple)):
+        raise TypeError(f"{name}: expected a tensor or a list of them, got {type(parts).__name__}")
+    if not parts:
+        raise ValueError(f"{name}: expected at least one part, got none")
+    first = parts[0]
+    check_tensor(f"{name}[0]", first, FLOATS, first)
+    for index, part in enumerate(parts):
+        check_tensor(f"{name}[{index}]", part, (first.dtype,), first)
+        if part.shape != first.shape:
+            raise ValueError(
+                f"{name}[{index}]: expected shape {list(first.shape)}, got {list(part.shape)}"
+            )
+    return torch.stack(parts)

@@ -1,0 +1,16 @@
+"""The op builders, by class name and by `NAME`."""
+
+from __future__ import annotations
+
+from accel.op_builder.builder import OpBuilder
+from accel.op_builder.splitk_attn import SplitKAttentionBuilder
+
+BUILDERS: tuple[type[OpBuilder], ...] = (SplitKAttentionBuilder,)
+
+
+def find_builder(name: str) -> type[OpBuilder]:
+    for builder in BUILDERS:
+        if name in (builder.__name__, builder.NAME):
+            return builder
+    known = ", ".join(f"{builder.__name__} ({builder.NAME})" for builder in BUILDERS)
+    raise ValueError(f"op builder: expected one of {known}, got {name!r}")

@@ -1,0 +1,70 @@
+"""The split-K attention op and its builder."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal, overload
+
+import torch
+from torch import Tensor
+
+from accel._problem import Problem
+from accel._workload import Workload
+from accel.op_builder import merging, splitk_jobs, traced
+from accel.op_builder.backend import Plan
+from accel.op_builder.backends import DECODE
+from accel.op_builder.builder import Job, OpBuilder
+from accel.op_builder.dispatch import as_problem
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+    from accel._problem import Options
+
+
+class SplitKAttentionOp:
+    """Each call runs on its tensors' device. `accel.attention` documents the options."""
+
+    @overload
+    def attention(
+        self, q: Tensor, k: Tensor, v: Tensor, *, return_lse: Literal[False] = ..., **options: Unpack[Options]
+    ) -> Tensor: ...
+    @overload
+    def attention(
+        self, q: Tensor, k: Tensor, v: Tensor, *, return_lse: Literal[True], **options: Unpack[Options]
+    ) -> tuple[Tensor, Tensor]: ...
+    def attention(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
+        if torch.compiler.is_compiling():
+            out, lse = traced.attention(as_problem(q, k, v, options))
+        else:
+            out, lse = DECODE.plan(q, k, v, options)._run(Problem(q, k, v, **options))
+        return out if lse is None else (out, lse)
+
+    def explain(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Plan:
+        return DECODE.plan(q, k, v, options)
+
+    def merge(
+        self, outs: merging.Partials, lses: merging.Partials, *, backend: str | None = None
+    ) -> tuple[Tensor, Tensor]:
+        return merging.merge(outs, lses, backend)
+
+
+class SplitKAttentionBuilder(OpBuilder):
+    NAME = "splitk_attn"
+    BUILD_VAR = "ACCEL_BUILD_SPLITK_ATTN"
+    _SOURCES = (
+        "splitk.py", "schedule.py", "addressing.py", "scores.py", "softmax.py", "partials.py",
+        "merge.py",
+    )  # fmt: skip
+
+    def _create(self) -> SplitKAttentionOp:
+        return SplitKAttentionOp()
+
+    def _backends(self) -> Mapping[str, Sequence[str]]:
+        return {backend.name: backend.unavailable(self._device) for backend in DECODE.backends}
+
+    def _jobs(self, models: Sequence[Workload]) -> list[Job]:
+        return splitk_jobs.for_models(models)
+
+    def _coverage_jobs(self) -> list[Job]:
+        return splitk_jobs.for_coverage()

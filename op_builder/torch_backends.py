@@ -1,0 +1,49 @@
+"""The fall-backs that need nothing but torch."""
+
+from __future__ import annotations
+
+import functools
+
+from accel._context import GRADIENTS, SUBCLASSES, TRANSFORMS
+from accel._device import Device
+from accel._problem import RAGGED_FEATURES, Problem, Spec
+from accel.kernels import reference, sdpa
+from accel.kernels.blocks import Attend, attend_in_blocks
+from accel.op_builder.backend import SHARED_FEATURES, Backend, Plan
+
+
+def can_read_values(spec: Spec, device: Device) -> bool:
+    """Whether a call's lengths can be looked at for free."""
+    return device.vendor == "cpu" and not spec.uses(TRANSFORMS, SUBCLASSES)
+
+
+class ReferenceBackend(Backend):
+    name = "reference"
+    features = SHARED_FEATURES | {"dropout_p", GRADIENTS, SUBCLASSES, TRANSFORMS}
+
+    def step(self, spec: Spec, on_cpu: bool) -> Attend:
+        return reference.attend
+
+    def plan(self, problem: Problem, spec: Spec, device: Device) -> Plan:
+        on_host = can_read_values(spec, device) or not spec.uses(*RAGGED_FEATURES)
+        attend = self.step(spec, device.vendor == "cpu")
+        notes = []
+        if not on_host:
+            notes.append("unused slots are masked rather than skipped, to avoid a sync")
+        if attend is reference.attend and self.name != "reference":
+            notes.append("scores are formed explicitly: SDPA cannot express all of the options")
+        run = functools.partial(attend_in_blocks, spec=spec, attend=attend, on_host=on_host)
+        return Plan(self.name, run, notes=notes)
+
+
+class SdpaBackend(ReferenceBackend):
+    name = "sdpa"
+    features = ReferenceBackend.features - {TRANSFORMS}
+
+    def step(self, spec: Spec, on_cpu: bool) -> Attend:
+        if spec.uses("softcap", "num_splits"):
+            return reference.attend
+        if not spec.uses("sinks", "return_lse"):
+            return sdpa.attend
+        is_fusable = spec.head_dim == spec.value_dim and not spec.uses("dropout_p", GRADIENTS)
+        return sdpa.attend_with_lse if on_cpu and is_fusable else reference.attend

@@ -1,0 +1,82 @@
+"""The split-K kernel as a backend."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from accel._device import TARGETS, Device
+from accel._problem import Problem, Spec
+from accel._tuning.config import Config
+from accel._tuning.lookup import find_row
+from accel._tuning.table import SHAPES, Shape
+from accel.kernels.arguments import MAX_LENGTH
+from accel.kernels.splitk_grid import wanted_rows
+from accel.op_builder import triton_support
+from accel.op_builder.backend import SHARED_FEATURES, Backend, BackendError, Plan
+
+if TYPE_CHECKING:
+    from accel.kernels.splitk_launch import SplitK
+
+OP = "splitk_attn"
+MAX_HEAD_DIM = 512
+
+# The interpreter borrows a small card's schedule, so that tests on a CPU split and merge too.
+_INTERPRETER = Device("cuda", "interpreter", "", 4, 32, TARGETS["sm90"].shared_memory)
+
+
+def shape_of(spec: Spec) -> Shape:
+    def bucket(key: str, size: int) -> tuple[str, int]:
+        choices = list(SHAPES[OP][key])
+        return key, next((choice for choice in choices if choice >= size), choices[-1])
+
+    return (
+        ("cache", f"{8 * spec.dtype.itemsize}-bit"),
+        bucket("head_dim", max(spec.head_dim, spec.value_dim)),
+        bucket("rows", wanted_rows(spec)),
+        ("paged", spec.page_size > 0),
+    )
+
+
+def fitted(problem: Problem, spec: Spec, device: Device, config: Config) -> SplitK:
+    """Compiles the kernel, shrinking `config` until it fits the device's shared memory."""
+    from accel.kernels.splitk_launch import SplitK
+
+    candidate: Config | None = config
+    while candidate is not None:
+        launch = SplitK(problem, spec, device, candidate)
+        if launch.kernel.fits(device, problem.q.device):
+            return launch
+        candidate = candidate.smaller()
+    raise BackendError(f"no tile fits in {device.shared_memory} bytes of shared memory")
+
+
+class TritonBackend(Backend):
+    name = "triton"
+    features = SHARED_FEATURES
+
+    def unavailable(self, device: Device) -> list[str]:
+        return triton_support.unavailable(device)
+
+    def why_not(self, spec: Spec, device: Device) -> list[str]:
+        reasons = super().why_not(spec, device) + triton_support.unsupported_dtype(spec.dtype)
+        if max(spec.head_dim, spec.value_dim) > MAX_HEAD_DIM:
+            reasons.append(f"does not support head sizes over {MAX_HEAD_DIM}")
+        if max(spec.slots, spec.queries * spec.group, spec.batch) >= MAX_LENGTH:
+            reasons.append(f"does not support {MAX_LENGTH} or more keys, query rows or sequences")
+        return reasons
+
+    def plan(self, problem: Problem, spec: Spec, device: Device) -> Plan:
+        device = _INTERPRETER if device.vendor == "cpu" else device
+        row = find_row(device, OP, shape_of(spec))
+        try:
+            launch = fitted(problem, spec, device, row.config)
+            run = launch.bind()
+        except BackendError:
+            raise
+        except Exception as error:  # Compilers and drivers raise many types.
+            raise BackendError(triton_support.build_failure(error)) from error
+
+        notes = [f"{launch.schedule.lanes} lanes for each of {spec.kv_heads} KV heads"]
+        if launch.config != row.config:
+            notes.append(f"shrunk from {row.config} to fit shared memory")
+        return Plan(self.name, run, {}, launch.config, row, 4 * launch.scratch_floats, notes)
