@@ -1,4 +1,4 @@
-"""What a call needs beyond its options. A kernel that reads raw memory would drop these silently."""
+"""What a call needs beyond its options, which a kernel on raw memory would silently drop."""
 
 from __future__ import annotations
 

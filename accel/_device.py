@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import platform
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,11 +13,12 @@ import torch
 VENDORS = ("cuda", "rocm", "xpu", "cpu")
 
 # An Intel card's name may be generic, so its PCI device id decides.
-_INTEL_ARCHITECTURES = {
+_INTEL_IDS = {
     "pvc": (0x0BD0, *range(0x0BD4, 0x0BDC), 0x0B69, 0x0B6E),
     "bmg": range(0xE202, 0xE224),
     "arc": range(0x5690, 0x56C3),
 }
+_INTEL_NAMES = {"pvc": r"GPU Max", "bmg": r"Arc.* B\d", "arc": r"Arc.* A\d"}
 
 
 @dataclass(frozen=True)
@@ -100,7 +102,11 @@ def _amd(properties: Any) -> Device:
 
 def _intel(properties: Any) -> Device:
     device_id = getattr(properties, "device_id", None)
-    arch = next((arch for arch, ids in _INTEL_ARCHITECTURES.items() if device_id in ids), "xe")
+    if device_id is None:  # Torch 2.8 does not report it.
+        found = (arch for arch, name in _INTEL_NAMES.items() if re.search(name, properties.name))
+    else:
+        found = (arch for arch, ids in _INTEL_IDS.items() if device_id in ids)
+    arch = next(found, "xe")
     return Device(
         "xpu",
         arch,

@@ -13,6 +13,10 @@ BACKENDS = ("triton", "ipex", "sdpa", "reference")
 
 _ON, _OFF = ("1", "true", "on", "yes"), ("0", "false", "off", "no")
 
+# Two misses in os.environ would be a tenth of a call's time, so each call asks the dict behind it.
+_raw_environment = os.environ._data  # type: ignore[attr-defined]
+_BACKEND, _STRICT = map(os.environ.encodekey, ("ACCEL_BACKEND", "ACCEL_STRICT"))
+
 
 def _choice(variables: Collection[str], choices: Collection[str]) -> tuple[str, str] | None:
     """The first of `variables` that is set, with its value."""
@@ -25,9 +29,9 @@ def _choice(variables: Collection[str], choices: Collection[str]) -> tuple[str, 
     return None
 
 
-def _flag(*variables: str) -> bool:
+def _flag(*variables: str) -> bool | None:
     found = _choice(variables, _ON + _OFF)
-    return found is not None and found[1] in _ON
+    return None if found is None else found[1] in _ON
 
 
 def accelerator() -> tuple[str, str] | None:
@@ -41,15 +45,16 @@ def backend() -> str | None:
 
 
 def strict() -> bool:
-    return _flag("ACCEL_STRICT")
+    return bool(_flag("ACCEL_STRICT"))
 
 
-def dispatch_settings() -> tuple[str | None, str | None]:
+def dispatch_settings() -> tuple[object, object]:
     """The variables that steer dispatch, unparsed, so that a cached plan notices a change."""
-    return os.environ.get("ACCEL_BACKEND"), os.environ.get("ACCEL_STRICT")
+    return _raw_environment.get(_BACKEND), _raw_environment.get(_STRICT)
 
 
-def build_ahead(build_var: str) -> bool:
+def build_wish(build_var: str) -> bool | None:
+    """Whether an op is to be compiled ahead of use, or None if no variable says."""
     return _flag(build_var, "ACCEL_BUILD_OPS", "DS_BUILD_OPS")
 
 

@@ -65,7 +65,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
         return_lse: also returns the natural-log LSE, `[B, Hq, Sq]` (packed: `[Hq, total]`).
         num_splits, backend: override the choices that `explain` shows.
     """
-    return _op(q).attention(q, k, v, **options)
+    return _op(q)._attend(q, k, v, options)
 
 
 def explain(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Plan:

@@ -192,7 +192,10 @@ def _check_score_terms(problem: Problem, spec: Spec) -> None:
         batch = [("batch", spec.batch)] if problem.alibi_slopes.dim() > 1 else []
         check_shape("alibi_slopes", problem.alibi_slopes, *batch, heads)
     if problem.bias is not None:
-        shape, full = problem.bias.shape, (spec.batch, spec.q_heads, spec.max_queries, spec.max_keys)
+        shape, full = (
+            problem.bias.shape,
+            (spec.batch, spec.q_heads, spec.max_queries, spec.max_keys),
+        )
         if len(shape) > 4 or any(
             shape[-axis] != 1 and shape[-axis] != full[-axis] for axis in range(1, len(shape) + 1)
         ):

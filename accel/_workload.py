@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -62,3 +63,55 @@ class Workload:
         words += [f"{self.queries} queries"] * (self.queries > 1)
         words += [f"pages of {self.page_size}"] * (self.page_size > 0)
         return ", ".join(words)
+
+
+Dress = Callable[[Problem], Problem]
+"""Gives a workload's problem other options."""
+
+
+def dress_name(dress: Dress) -> str:
+    return dress.__name__.strip("_").replace("_", " ")
+
+
+def as_given(problem: Problem) -> Problem:
+    return problem
+
+
+def without_lengths(problem: Problem) -> Problem:
+    return problem._replace(kv_lens=None)
+
+
+def with_lse(problem: Problem) -> Problem:
+    return problem._replace(return_lse=True)
+
+
+def with_every_term(problem: Problem) -> Problem:
+    q, table = problem.q, problem.block_table
+    slots = problem.k.shape[1] * (1 if table is None else table.shape[1])
+    lens = problem.kv_lens if problem.kv_lens is not None else q.new_full((len(q),), slots).int()
+    starts = torch.ones_like(lens).minimum(lens)
+    return problem._replace(
+        kv_starts=starts,
+        kv_lens=lens - starts,
+        window=(slots // 2, 1),
+        bias=q.new_empty(slots).normal_(),
+        alibi_slopes=torch.rand(q.shape[-2], device=q.device) / 64,
+        sinks=torch.randn(q.shape[-2], device=q.device),
+        softcap=30.0,
+        return_lse=True,
+    )
+
+
+def packed_and_masked(problem: Problem) -> Problem:
+    """For a dense workload."""
+    sequences = torch.arange(len(problem.q) + 1, device=problem.q.device)
+    return problem._replace(
+        q=problem.q.flatten(0, 1),
+        k=problem.k.flatten(0, 1),
+        v=problem.v.flatten(0, 1),
+        cu_seqlens_q=sequences * problem.q.shape[1],
+        cu_seqlens_k=sequences * problem.k.shape[1],
+        max_seqlen_k=problem.k.shape[1],
+        bias=torch.rand(problem.k.shape[1], device=problem.q.device) < 0.8,
+        num_splits=3,
+    )

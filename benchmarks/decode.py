@@ -89,7 +89,9 @@ def main() -> None:
 
     versions = {n: _version(n) for n in ("torch", "triton", "flashinfer-python", "xformers")}
     print(torch.cuda.get_device_name(DEVICE), versions, "microseconds")
-    print(f"| case | limit | {' | '.join(LIBRARIES)} | accel | against the fastest | of the limit |")
+    print(
+        f"| case | limit | {' | '.join(LIBRARIES)} | accel | against the fastest | of the limit |"
+    )
     print("|---" * (len(LIBRARIES) + 5) + "|")
     results = {}
     for name in arguments.cases:

@@ -45,7 +45,9 @@ def _clamp(value: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _packed_range(offsets: tl.tensor, stride: tl.tensor, b: tl.tensor, batch: tl.tensor, total: tl.tensor) -> Any:
+def _packed_range(
+    offsets: tl.tensor, stride: tl.tensor, b: tl.tensor, batch: tl.tensor, total: tl.tensor
+) -> Any:
     """Start and length. Sequence `batch` is whatever follows the last offset."""
     start = _clamp(tl.load(offsets + offset(b, stride), (b > 0) & (b <= batch), other=0), 0, total)
     end = tl.load(offsets + offset(b + 1, stride), b < batch, other=0)
@@ -72,10 +74,14 @@ def load_sequence(call: Call, b: tl.tensor) -> Sequence:
         )
     k_start = zero
     if call.ptr.kv_starts is not None:
-        k_start = _clamp(tl.load(ptr.kv_starts + offset(b, stride.kv_starts[0]), exists, other=0), 0, room)
+        k_start = _clamp(
+            tl.load(ptr.kv_starts + offset(b, stride.kv_starts[0]), exists, other=0), 0, room
+        )
     k_len = tl.where(exists, room - k_start, 0)
     if call.ptr.kv_lens is not None:
-        k_len = _clamp(tl.load(ptr.kv_lens + offset(b, stride.kv_lens[0]), exists, other=0), 0, k_len)
+        k_len = _clamp(
+            tl.load(ptr.kv_lens + offset(b, stride.kv_lens[0]), exists, other=0), 0, k_len
+        )
 
     diagonal = (k_len - q_len) * call.term.bottom_right
     return Sequence(b, q_start, q_len, row_start, k_start, k_len, diagonal)
@@ -86,63 +92,54 @@ def tile_rows(
     seq: Sequence, kv_head: tl.tensor, q_tile: tl.tensor, COUNT: tl.constexpr, C: tl.constexpr
 ) -> Rows:
     within = tl.arange(0, COUNT)
-    row = q_tile * C.rows + within
-    query = row // C.group
-    head = kv_head * C.group + row % C.group
-    return Rows(query, head, (within < C.rows) & (query < seq.q_len))
+    row = (q_tile * C.rows + within).to(tl.uint32)
+    query = (row // C.group).to(tl.int32)
+    head = kv_head * C.group + (row % C.group).to(tl.int32)
+    return Rows(tl.minimum(query, seq.q_len - 1), head, (within < C.rows) & (query < seq.q_len))
 
 
 @triton.jit
-def _load_rows(
-    starts: tl.tensor, stride: tl.tensor, live: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+def _head_starts(
+    stride: tl.tuple,
+    outer: tl.tensor,
+    token: tl.tensor,
+    head: tl.tensor,
+    VECTOR: tl.constexpr,
 ) -> tl.tensor:
-    """A head vector from each of `starts`. What is not live is never read, and comes back as 0."""
-    element = tl.arange(0, BLOCK)[None, :]
-    mask = live[:, None]
-    if WIDTH < BLOCK:
-        mask &= element < WIDTH
-    return tl.load(starts[:, None] + offset(element, stride), mask, other=0.0)
+    vectors = offset(head, stride[2]) + offset(outer, stride[0]) + offset(token, stride[1])
+    return (vectors * VECTOR)[:, None]
 
 
 @triton.jit
-def load_queries(call: Call, seq: Sequence, rows: Rows, C: tl.constexpr) -> tl.tensor:
-    stride = call.stride.q
-    start = offset(seq.number, stride[0]) + offset(seq.q_start + rows.query, stride[1])
-    start += offset(rows.head, stride[2])
-    return _load_rows(call.ptr.q + start * C.q_vector, stride[3], rows.live, C.head_dim, C.block_d)
+def query_offsets(call: Call, seq: Sequence, rows: Rows, C: tl.constexpr) -> tl.tensor:
+    return _head_starts(call.stride.q, seq.number, seq.q_start + rows.query, rows.head, C.q_vector)
 
 
 @triton.jit
-def _cache_rows(
-    cache: tl.tensor, stride: tl.tuple, place: tl.tuple, kv_head: tl.tensor, VECTOR: tl.constexpr
-) -> tl.tensor:
-    outer, first_slot, page, slot = place
-    # Scalars and vectors are summed apart: of a dense cache's, only the scalars change by the tile.
-    shared = offset(outer, stride[0]) + offset(first_slot, stride[1]) + offset(kv_head, stride[2])
-    return cache + shared * VECTOR + (offset(page, stride[0]) + offset(slot, stride[1])) * VECTOR
-
-
-@triton.jit
-def load_cache(
-    call: Call, seq: Sequence, kv_head: tl.tensor, first: tl.tensor, live: tl.tensor, C: tl.constexpr
+def cache_offsets(
+    call: Call, seq: Sequence, kv_head: tl.tensor, keys: tl.tensor, C: tl.constexpr
 ) -> Any:
-    """The K and V tiles that begin at the sequence's key `first`."""
+    """Where `keys` are in K and in V. They count from the sequence's first, and must all exist."""
     ptr, stride = call.ptr, call.stride
-    first_slot, within = seq.row_start + seq.k_start + first, tl.arange(0, C.block_n)
-    if call.ptr.block_table is None:
-        place = (seq.number, first_slot, 0, within)
-    else:
-        slot = (first_slot + within).to(tl.uint32)  # Unsigned division by a constant is cheaper.
+    outer, slot = seq.number, (seq.row_start + seq.k_start + keys).to(tl.uint32)
+    if call.ptr.block_table is not None:
         table = ptr.block_table + offset(seq.number, stride.block_table[0])
-        column = (slot // C.page_size).to(tl.int32)
-        page = tl.load(table + offset(column, stride.block_table[1]), live, other=0)
-        place = (0, 0, _clamp(page, 0, call.size.pages - 1), (slot % C.page_size).to(tl.int32))
-    k = _cache_rows(ptr.k, stride.k, place, kv_head, C.k_vector)
-    v = _cache_rows(ptr.v, stride.v, place, kv_head, C.v_vector)
+        page = tl.load(table + offset(slot // C.page_size, stride.block_table[1]))
+        outer, slot = _clamp(page, 0, call.size.pages - 1), slot % C.page_size
     return (
-        _load_rows(k, stride.k[3], live, C.head_dim, C.block_d),
-        _load_rows(v, stride.v[3], live, C.value_dim, C.block_dv),
+        _head_starts(stride.k, outer, slot, kv_head, C.k_vector),
+        _head_starts(stride.v, outer, slot, kv_head, C.v_vector),
     )
+
+
+@triton.jit
+def load_heads(
+    base: tl.tensor, starts: tl.tensor, stride: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+) -> tl.tensor:
+    """A head vector from each of `starts`, padded with zeros."""
+    element = tl.arange(0, BLOCK)[None, :]
+    address = base + offset(element, stride) + starts
+    return tl.load(address) if WIDTH == BLOCK else tl.load(address, element < WIDTH, other=0.0)
 
 
 @triton.jit

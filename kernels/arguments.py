@@ -70,19 +70,18 @@ class Terms(NamedTuple):
     bottom_right: Any
 
 
+class Grid(NamedTuple):
+    lanes: Any
+    splits: Any
+    """A forced number of splits for each sequence, or None."""
+
+
 class Call(NamedTuple):
     ptr: Any
     stride: Any
     size: Any
     term: Any
-
-
-class Schedule(NamedTuple):
-    lanes: Any
-    splits: Any
-    """A forced number of splits for each sequence, or None."""
-    fan_in: Any
-    """The most partial results that one program merges at a time."""
+    grid: Any
 
 
 @dataclass(frozen=True)
@@ -116,5 +115,7 @@ class Variant:
     partial_size: int
     merge_width: int
     """The partial results in one load."""
+    fan_in: int
+    """The partial results in a group of the merge tree. At least 4, to fit its slots."""
     overlap_launch: bool
-    x: int = 0
+    prefetch: bool

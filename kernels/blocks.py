@@ -1,6 +1,6 @@
 """Attention in plain torch, a bounded block of queries at a time.
 
-This gives every option its meaning once. A fall-back supplies only the step that attends to a block.
+This gives every option its meaning once. A fall-back supplies only the step for one block.
 """
 
 from __future__ import annotations

@@ -74,9 +74,13 @@ def _rows(tensor: Tensor, rows: slice) -> Tensor:
 def _slice_cache(cache: Tensor, table: Tensor | None, rows: slice, slots: slice) -> Tensor:
     if table is None:
         return _rows(cache, rows)[:, slots]
-    slot = torch.arange(slots.start, slots.stop, device=cache.device)
-    pages = table[rows][:, slot // cache.shape[1]].clamp(0, cache.shape[0] - 1)
-    return cache[pages, slot % cache.shape[1]]
+    # Whole pages are copied, which is several times faster than indexing each slot.
+    page_size = cache.shape[1]
+    first_page, skipped = slots.start // page_size, slots.start % page_size
+    pages = table[rows, first_page : (slots.stop + page_size - 1) // page_size]
+    gathered = cache.index_select(0, pages.clamp(0, cache.shape[0] - 1).flatten())
+    dense = gathered.reshape(pages.shape[0], pages.shape[1] * page_size, *cache.shape[2:])
+    return dense[:, skipped : skipped + slots.stop - slots.start]
 
 
 def masked_groups(problem: Problem, spec: Spec) -> Iterator[Group]:

@@ -92,18 +92,25 @@ class Kernel:
             return True
         return bool(self.binary(device, where).metadata.shared <= device.shared_memory)
 
+    def spills(self, where: torch.device) -> bool:
+        return not self.is_interpreted and _load(self, where).n_spills > 0
+
     def bind(self, device: torch.device, programs: int, *scalars: Any) -> Launch:
         """A launch of `programs` programs. `scalars` are the arguments after the pointers."""
         if programs == 0:
             return lambda stream, tensors: None
         if self.is_interpreted:
             return lambda stream, tensors: self._interpret(programs, tensors, scalars)
-        run = _load(self, device)[programs, 1, 1]
+        binary = _load(self, device)
+        # What binary[grid](...) calls, less the profiler's hooks, which cost a quarter of a launch.
+        run, function, metadata = binary.run, binary.function, binary.packed_metadata
+        # The launcher unpacks plain tuples much faster than named ones.
+        scalars = tuple(tuple(x) if isinstance(x, tuple) else x for x in scalars)
 
         def launch(stream: int, tensors: Sequence[Any]) -> None:
             # Given an address rather than a tensor, Triton does not ask the driver about it.
             addresses = tuple([None if t is None else t.data_ptr() for t in tensors])
-            run(addresses, *scalars, stream=stream)
+            run(programs, 1, 1, stream, function, metadata, None, None, None, addresses, *scalars)
 
         return launch
 
@@ -151,12 +158,14 @@ class Runtime:
 
 
 def _offline_target(device: Device) -> GPUTarget:
-    """Triton's name for an NVIDIA or AMD device that need not be present."""
+    """Triton's name for a device, which need not be present unless it is Intel's."""
     if device.vendor == "cuda":
         return GPUTarget("cuda", int(device.arch.removeprefix("sm")), device.warp_size)
     if device.vendor == "rocm":
         return GPUTarget("hip", device.arch, device.warp_size)
-    raise ValueError(f"{device.arch}: Triton compiles for this target only where it is present")
+    if torch.xpu.device_count() == 0:
+        raise ValueError(f"Triton compiles for {device.arch} only where such a GPU is present")
+    return _target(torch.device("xpu", torch.xpu.current_device()))
 
 
 @functools.cache

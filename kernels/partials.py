@@ -5,8 +5,6 @@ goes on to the next level of the tree; the others are done. The order of the sum
 result does not depend on who arrives last.
 """
 
-from typing import Any, NamedTuple
-
 import triton
 import triton.language as tl
 
@@ -15,28 +13,9 @@ from accel.kernels.arguments import Call
 from accel.kernels.softmax import State, empty_state, fold_states
 
 
-class Team(NamedTuple):
-    """The programs of consecutive lanes that share an item and a KV head."""
-
-    first_lane: Any
-    members: Any
-    kv_head: Any
-
-
 @triton.jit
-def _program(call: Call, team: Team, member: tl.tensor) -> tl.tensor:
-    return (team.first_lane + member) * call.size.kv_heads + team.kv_head
-
-
-@triton.jit
-def _partial(call: Call, team: Team, member: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    # A program shares at most two items: one that it joins midway, and one that it begins.
-    index = 2 * _program(call, team, member) + (member == 0).to(tl.int32)
-    return call.ptr.partials + offset(index, C.partial_size)
-
-
-@triton.jit
-def _save(partial: tl.tensor, state: State, C: tl.constexpr) -> None:
+def _save(call: Call, slot: tl.tensor, state: State, C: tl.constexpr) -> None:
+    partial = call.ptr.partials + offset(slot, C.partial_size)
     row = tl.arange(0, state.acc.shape[0])
     live = row < C.rows
     element = row[:, None] * C.block_dv + tl.arange(0, C.block_dv)[None, :]
@@ -46,17 +25,14 @@ def _save(partial: tl.tensor, state: State, C: tl.constexpr) -> None:
 
 
 @triton.jit
-def _gather(
-    call: Call, team: Team, leader: tl.tensor, gap: tl.tensor, count: tl.tensor, C: tl.constexpr
-) -> State:
-    """The merged state of `count` members, `gap` apart."""
-    row = tl.arange(0, C.rows)[:, None]
+def _gather(call: Call, slot: tl.tensor, count: tl.tensor, C: tl.constexpr) -> State:
+    """The merged state of `count` consecutive slots."""
+    row, peer = tl.arange(0, C.rows)[:, None], tl.arange(0, C.merge_width)[None, :]
     element = row[:, :, None] * C.block_dv + tl.arange(0, C.block_dv)[None, None, :]
     state = empty_state(C.rows, C.block_dv)
     for first in tl.range(0, count, C.merge_width, num_stages=1):
-        peer = first + tl.arange(0, C.merge_width)[None, :]
-        live = peer < count
-        partial = _partial(call, team, leader + peer * gap, C)
+        live = peer < count - first
+        partial = call.ptr.partials + offset(slot + first, C.partial_size) + peer * C.partial_size
         acc = tl.load(partial[:, :, None] + element, live[:, :, None], other=0.0)
         peak = tl.load(partial + C.rows * C.block_dv + row, live, other=float("-inf"))
         total = tl.load(partial + C.rows * (C.block_dv + 1) + row, live, other=0.0)
@@ -68,37 +44,37 @@ def _gather(
 def _arrives_last(arrivals: tl.tensor, count: tl.tensor) -> tl.tensor:
     """Publishes this program's stores. The last of `count` callers sees everyone's."""
     tl.debug_barrier()
-    is_last = count == 1
-    if count > 1:
-        is_last = tl.atomic_add(arrivals, 1, sem="acq_rel", scope="gpu") == count - 1
-        tl.store(arrivals, 0, is_last)  # Ready for the next launch.
+    is_last = tl.atomic_add(arrivals, 1, sem="acq_rel", scope="gpu") == count - 1
+    tl.store(arrivals, 0, is_last)  # Ready for the next launch.
     return is_last
 
 
 @triton.jit
-def merge_with_team(
+def merge_shared_item(
     call: Call,
     seq: Sequence,
     rows: Rows,
-    team: Team,
-    member: tl.tensor,
     state: State,
-    fan_in: tl.tensor,
+    level: tl.tensor,
+    member: tl.tensor,
+    members: tl.tensor,
     C: tl.constexpr,
 ) -> None:
-    _save(_partial(call, team, member, C), state, C)
-    gap = tl.full([], 1, tl.int32)
-    while gap < team.members:
-        leader = member - member % (gap * fan_in)
-        count = tl.minimum(tl.cdiv(team.members - leader, gap), fan_in)
-        # A program is second in at most one group of one tree, so groups use its counter.
-        if _arrives_last(call.ptr.arrivals + _program(call, team, leader + gap), count):
-            merged = _gather(call, team, leader, gap, count, C)
-            gap *= fan_in
-            if gap >= team.members:
+    """`level` is the first of `2 * (members - 1)` slots, which hold the tree level by level."""
+    _save(call, level + member, state, C)
+    while members > 1:
+        # Another level costs about as much as three more loads.
+        is_top = members <= 3 * C.fan_in
+        group = tl.where(is_top, 0, member // C.fan_in)
+        count = tl.where(is_top, members, tl.minimum(members - group * C.fan_in, C.fan_in))
+        first = level + group * C.fan_in
+        if _arrives_last(call.ptr.arrivals + first, count):
+            merged = _gather(call, first, count, C)
+            if is_top:
                 store_result(call, seq, rows, merged, C)
             else:
-                tl.debug_barrier()  # Every thread has read the leader's state.
-                _save(_partial(call, team, leader, C), merged, C)
+                _save(call, level + members + group, merged, C)
+            level, member = level + members, group
+            members = tl.where(is_top, 1, tl.cdiv(members, C.fan_in))
         else:
-            gap = team.members
+            members = 1

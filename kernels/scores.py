@@ -7,6 +7,7 @@ import triton.language as tl
 
 from accel.kernels.addressing import Rows, Sequence, offset
 from accel.kernels.arguments import Call
+from accel.kernels.softmax import exp
 
 
 @triton.jit
@@ -23,7 +24,7 @@ def _tanh(x: tl.tensor) -> tl.tensor:
     square = x * x
     series = 62 / 2835 * square - 17 / 315
     series = x + x * square * ((series * square + 2 / 15) * square - 1 / 3)
-    return tl.where(square < 1 / 16, series, 1.0 - 2.0 / (tl.exp(2.0 * x) + 1.0))
+    return tl.where(square < 1 / 16, series, 1.0 - 2.0 / (exp(2.0 * x) + 1.0))
 
 
 @triton.jit
@@ -32,13 +33,15 @@ def score_tile(
     seq: Sequence,
     rows: Rows,
     keys: tl.tensor,
-    live: tl.tensor,
+    end: tl.tensor,
     product: tl.tensor,
     C: tl.constexpr,
 ) -> tl.tensor:
     ptr, stride, term = call.ptr, call.stride, call.term
-    distance = (seq.diagonal + rows.query)[:, None] - keys[None, :]
-    keep = live[None, :] & (distance <= term.left) & (distance >= -term.right)
+    first_key, end_key = visible_keys(call, seq, rows.query, rows.query)
+    count = tl.maximum(tl.minimum(end_key, end) - first_key, 0)
+    # Unsigned, one comparison tests both ends.
+    keep = (keys[None, :] - first_key[:, None]).to(tl.uint32) < count[:, None].to(tl.uint32)
 
     scores = product * term.scale
     if C.softcap:
@@ -46,6 +49,7 @@ def score_tile(
     if call.ptr.alibi_slopes is not None:
         slopes = ptr.alibi_slopes + offset(seq.number, stride.alibi_slopes[0])
         slope = tl.load(slopes + offset(rows.head, stride.alibi_slopes[1])).to(tl.float32)
+        distance = (seq.diagonal + rows.query)[:, None] - keys[None, :]
         scores -= slope[:, None] * tl.abs(distance).to(tl.float32)
     if call.ptr.bias is not None:
         row = tl.minimum(rows.query, call.size.bias_rows - 1)
@@ -53,7 +57,7 @@ def score_tile(
         start = offset(seq.number, stride.bias[0]) + offset(rows.head, stride.bias[1])
         start += offset(row, stride.bias[2])
         address = ptr.bias + start[:, None] + offset(column, stride.bias[3])[None, :]
-        bias = tl.load(address, rows.live[:, None] & live[None, :], other=0)
+        bias = tl.load(address, rows.live[:, None] & keep, other=0)
         if bias.dtype.is_floating():
             scores += bias.to(tl.float32)
         else:

@@ -6,6 +6,7 @@ The query heads that share a KV head are folded into the query length, so the ca
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -16,28 +17,40 @@ from accel._problem import Result
 from accel.kernels import reference
 from accel.kernels.blocks import Block, accumulator
 
+Fused = Callable[[Tensor, Tensor, Tensor, Tensor | None, Block], Result]
+
 # cuDNN takes tens of milliseconds to plan each new shape, and a decode step's shape is always new.
 _WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-# Swallows any score, as finfo.min does, but survives the fused kernels' change to base 2.
+# Swallows any score, as finfo.min does, but survives the GPU kernels' change to base 2.
 _LOWEST_BIAS = -1e38
+
+
+def _torch_fused(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, block: Block) -> Result:
+    with sdpa_kernel(_WITHOUT_CUDNN) if q.is_cuda else contextlib.nullcontext():
+        return scaled_dot_product_attention(q, k, v, mask, block.dropout_p, scale=block.scale), None
+
+
+def _cpu_fused(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, block: Block) -> Result:
+    fused = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+    return fused(q, k, v, attn_mask=mask, scale=block.scale)
 
 
 def attend(block: Block) -> Result:
     """For blocks that need no soft cap, sink or LSE."""
-    return _attend(block, with_lse=False)
+    return _attend(block, _torch_fused)
 
 
-def attend_with_lse(block: Block) -> Result:
+def attend_with_lse(block: Block, fused: Fused = _cpu_fused) -> Result:
     """For CPU blocks with no soft cap, dropout or gradient, and one head size."""
-    out, lse = _attend(block, with_lse=True)
+    out, lse = _attend(block, fused)
     if block.sinks is None or lse is None or block.k.shape[2] == 0:
-        return out, lse
+        return out, lse  # Without keys, the reference has added the sinks.
     logits = torch.stack(torch.broadcast_tensors(lse, block.sinks[..., 0].to(lse.dtype)))
     weights, lse = reference.softmax_with_lse(logits, 0)
     return out * weights[0, ..., None], lse
 
 
-def _attend(block: Block, with_lse: bool) -> Result:
+def _attend(block: Block, fused: Fused) -> Result:
     if block.k.shape[2] == 0 or block.q.shape[3] == 0:
         return reference.attend(block)
     rows = block.q.shape[2:4]
@@ -46,20 +59,11 @@ def _attend(block: Block, with_lse: bool) -> Result:
         dtype = accumulator(dtype)  # The mask must have q's dtype, and must not be rounded.
     q, k, v = (_fusable(x.to(dtype)) for x in (block.q.flatten(2, 3), block.k, block.v))
     mask, is_empty = _mask(block, dtype)
-
-    lse = None
-    if with_lse:
-        fused = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
-        out, lse = fused(q, k, v, attn_mask=mask, scale=block.scale)
-        if is_empty is not None:
-            lse = lse.masked_fill(is_empty[..., 0], -torch.inf)
-        lse = lse.unflatten(2, rows)
-    else:
-        with sdpa_kernel(_WITHOUT_CUDNN) if q.is_cuda else contextlib.nullcontext():
-            out = scaled_dot_product_attention(q, k, v, mask, block.dropout_p, scale=block.scale)
+    out, lse = fused(q, k, v, mask, block)
     if is_empty is not None:
         out = out.masked_fill(is_empty, 0)
-    return out.unflatten(2, rows), lse
+        lse = None if lse is None else lse.masked_fill(is_empty[..., 0], -torch.inf)
+    return out.unflatten(2, rows), None if lse is None else lse.unflatten(2, rows)
 
 
 def _fusable(x: Tensor) -> Tensor:

@@ -6,86 +6,92 @@ import triton.language as tl
 from accel.kernels.addressing import (
     Rows,
     Sequence,
-    load_cache,
-    load_queries,
+    cache_offsets,
+    load_heads,
     load_sequence,
-    offset,
+    query_offsets,
     store_result,
     tile_rows,
 )
-from accel.kernels.arguments import Call, Pointers, Schedule, Sizes, Strides, Terms
-from accel.kernels.partials import Team, merge_with_team
+from accel.kernels.arguments import Call, Grid, Pointers, Sizes, Strides, Terms
+from accel.kernels.hints import await_previous_kernel, loop_condition, prefetch_tile
+from accel.kernels.partials import merge_shared_item
 from accel.kernels.schedule import key_range, lane_of, lane_start, locate, measure, survey
 from accel.kernels.scores import score_tile
-from accel.kernels.softmax import State, empty_state, fold_tile
-
-
-@triton.jit
-def _overlap_launch() -> None:
-    """Waits for the previous kernel, during which this one was placed, and lets the next be placed.
-
-    Triton 3.4's own wrappers for these two instructions do not compile.
-    """
-    ptx: tl.constexpr = "griddepcontrol.wait; griddepcontrol.launch_dependents; // $0"
-    tl.inline_asm_elementwise(ptx, "=r", [], tl.int32, is_pure=False, pack=1)
+from accel.kernels.softmax import State, begin_tiles, end_tiles, fold_tile
 
 
 @triton.jit
 def _attend(
-    call: Call, seq: Sequence, rows: Rows, kv_head: tl.tensor, start: tl.tensor, end: tl.tensor, C: tl.constexpr
+    call: Call,
+    seq: Sequence,
+    rows: Rows,
+    kv_head: tl.tensor,
+    start: tl.tensor,
+    end: tl.tensor,
+    C: tl.constexpr,
 ) -> State:
-    q = load_queries(call, seq, rows, C)
-    state = empty_state(C.block_m, C.block_dv)
+    ptr, stride = call.ptr, call.stride
+    q = load_heads(ptr.q, query_offsets(call, seq, rows, C), stride.q[3], C.head_dim, C.block_d)
+    state = begin_tiles(C.block_m, C.block_n, C.block_dv)
     for first in range(start, end, C.block_n):
         keys = first + tl.arange(0, C.block_n)
-        live = keys < end
-        k, v = load_cache(call, seq, kv_head, first, live, C)
-        if C.x & 1:
-            q = load_queries(call, seq, Rows(rows.query, rows.head, rows.live & (first < end)), C)
-        product = tl.dot(q, tl.trans(k), input_precision="ieee")
-        state = fold_tile(state, score_tile(call, seq, rows, keys, live, product, C), v)
-    return state
+        # Past the end, the last key is read again and hidden. That is cheaper than a masked load.
+        k_starts, v_starts = cache_offsets(call, seq, kv_head, tl.minimum(keys, end - 1), C)
+        k = load_heads(ptr.k, k_starts, stride.k[3], C.head_dim, C.block_d)
+        v = load_heads(ptr.v, v_starts, stride.v[3], C.value_dim, C.block_dv)
+        product = tl.dot(q, k.T, input_precision="ieee")
+        state = fold_tile(state, score_tile(call, seq, rows, keys, end, product, C), v)
+    return end_tiles(state)
 
 
 @triton.jit
 def splitk_attention(
-    ptr: Pointers, stride: Strides, size: Sizes, term: Terms, schedule: Schedule, C: tl.constexpr
+    ptr: Pointers, stride: Strides, size: Sizes, term: Terms, grid: Grid, C: tl.constexpr
 ) -> None:
-    call = Call(ptr, stride, size, term)
+    call = Call(ptr, stride, size, term, grid)
     # Neighbouring programs read neighbouring heads of the same tokens.
     lane, kv_head = tl.program_id(0) // size.kv_heads, tl.program_id(0) % size.kv_heads
     if C.overlap_launch:
-        _overlap_launch()
+        await_previous_kernel(call)
 
-    line = survey(call, schedule, C)
+    line = survey(call, C)
     if lane >= line.lanes:
         return
-    unit, stop = lane_start(line, lane), lane_start(line, lane + 1)
-    b, seq_start = locate(call, schedule, unit, C)
+    unit, stop = lane_start(call, line, lane, C), lane_start(call, line, lane + 1, C)
+    b, seq_start = locate(call, line, unit, C)
+    if C.prefetch:
+        prefetch_tile(call, b, kv_head, unit - seq_start, C)
 
-    while unit < stop:
+    # Hoisting every item's addresses out of this loop would cost some ninety registers.
+    while loop_condition(unit < stop, disable_licm=True):
         seq = load_sequence(call, b)
-        extent = measure(call, schedule, seq, C)
-        while unit < tl.minimum(seq_start + extent.units, stop):
-            q_tile = 0 if C.one_tile else ((unit - seq_start) // extent.item_units).to(tl.int32)
-            item_start = seq_start + offset(q_tile, extent.item_units).to(unit.dtype)
-            start = (unit - item_start).to(tl.int32)
+        extent = measure(call, seq, C)
+        seq_end = seq_start + extent.units
+        if C.one_tile or unit < seq_end:
+            # This lane's part of an item: its units from `start` to `end`.
+            q_tile, start = 0, (unit - seq_start).to(tl.int32)
+            if not C.one_tile:
+                q_tile = ((unit - seq_start) // extent.item_units).to(tl.int32)
+                start = ((unit - seq_start) % extent.item_units).to(tl.int32)
+            item_start = unit - start
             end = tl.minimum(stop - item_start, extent.item_units).to(tl.int32)
+            unit = item_start + end
 
             rows = tile_rows(seq, kv_head, q_tile, C.block_m, C)
-            first_key, end_key = key_range(call, schedule, seq, extent, q_tile, start, end, C)
+            first_key, end_key = key_range(call, seq, extent, q_tile, start, end, C)
             state = _attend(call, seq, rows, kv_head, first_key, end_key, C)
+            if C.prefetch and unit < stop:
+                prefetch_tile(call, b + 1, kv_head, tl.zeros_like(b), C)
 
             if end - start == extent.item_units:
                 store_result(call, seq, rows, state, C)
             else:
                 first_lane = lane_of(line, item_start)
                 members = lane_of(line, item_start + extent.item_units - 1) - first_lane + 1
-                merge_with_team(
-                    call, seq, tile_rows(seq, kv_head, q_tile, C.rows, C),
-                    Team(first_lane, members, kv_head), lane - first_lane, state,
-                    schedule.fan_in, C,
-                )  # fmt: skip
-            unit = item_start + end
-        seq_start += extent.units
-        b += 1
+                # An item owns two slots for each boundary between its lanes.
+                slots = 2 * (kv_head * line.lanes + first_lane)
+                own_rows = tile_rows(seq, kv_head, q_tile, C.rows, C)
+                merge_shared_item(call, seq, own_rows, state, slots, lane - first_lane, members, C)
+        if unit == seq_end:
+            b, seq_start = b + 1, seq_end

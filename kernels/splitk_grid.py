@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from accel._problem import Spec
 from accel._tuning.config import Config
-from accel.kernels.arguments import Schedule
+from accel.kernels.arguments import Grid
 
 _MIN_KEYS_PER_LANE = 64
-_FAN_IN_FLOATS = 16 << 10
+_SHORT_KEYS = 1024
+_MERGE_KEYS = 320  # Untidy splits cost a lane about as long as this many more keys.
 
 
 def cdiv(a: int, b: int) -> int:
@@ -36,18 +37,29 @@ def most_items(spec: Spec, rows: int) -> int:
     return max(1, spec.batch * cdiv(spec.max_queries * spec.group, rows))
 
 
-def choose_schedule(
+def choose_grid(
     spec: Spec, num_splits: int | None, rows: int, config: Config, compute_units: int
-) -> Schedule:
+) -> Grid:
     items, keys = most_items(spec, rows), spec.max_keys
     if spec.left is not None and spec.right is not None:
         keys = min(keys, spec.left + spec.right + cdiv(rows, spec.group))
     key_tiles = max(1, cdiv(keys, config.block_n))
-    fan_in = max(4, _FAN_IN_FLOATS // (rows * spec.value_dim))
     if num_splits is not None:
         splits = min(int(num_splits), key_tiles)  # Any more would be empty.
-        return Schedule(items * splits, splits, fan_in)
+        return Grid(items * splits, splits)
 
-    lanes = compute_units * config.programs_per_unit // spec.kv_heads
-    lanes = max(1, min(lanes, items * cdiv(key_tiles, min_share(config))))
-    return Schedule(lanes, None, fan_in)
+    programs = compute_units * config.programs_per_unit
+    # Alone on its compute unit, a program leaves memory idle while it starts each short item.
+    if (
+        config.programs_per_unit == 1
+        and keys <= _SHORT_KEYS
+        and items * spec.kv_heads >= 3 * programs
+    ):
+        programs *= 2
+    lanes = max(1, min(programs // spec.kv_heads, items * cdiv(key_tiles, min_share(config))))
+
+    # If lanes end where items do, even batches need less merging, or none. That is worth a few.
+    tidy = lanes // items * items if items <= lanes else cdiv(items, cdiv(items, lanes))
+    extra_keys = items * keys / tidy - items * keys / lanes
+    is_worth_it = tidy >= 0.95 * lanes or extra_keys <= _MERGE_KEYS
+    return Grid(tidy if is_worth_it and (items % tidy == 0 or tidy % items == 0) else lanes, None)

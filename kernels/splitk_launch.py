@@ -14,8 +14,8 @@ from accel._tuning.config import MIN_TILE, Config
 from accel.kernels import workspace
 from accel.kernels.arguments import (
     OPEN_WINDOW,
+    Grid,
     Pointers,
-    Schedule,
     Sizes,
     Strides,
     Terms,
@@ -23,7 +23,7 @@ from accel.kernels.arguments import (
 )
 from accel.kernels.launch import Constant, Kernel, Pointer, Runtime
 from accel.kernels.splitk import splitk_attention
-from accel.kernels.splitk_grid import cdiv, choose_schedule, min_share, next_power_of_2, wanted_rows
+from accel.kernels.splitk_grid import cdiv, choose_grid, min_share, next_power_of_2, wanted_rows
 
 _MERGE_FLOATS_PER_WARP = 2048
 
@@ -34,7 +34,7 @@ class SplitK:
     def __init__(self, problem: Problem, spec: Spec, device: Device, config: Config) -> None:
         self.config, self._problem, self._spec = config, problem, spec
         self.variant = _variant(problem, spec, config)
-        self.schedule = choose_schedule(
+        self.grid = choose_grid(
             spec, problem.num_splits, self.variant.rows, config, device.compute_units
         )
         self._strides = _strides(problem, self.variant)
@@ -42,23 +42,25 @@ class SplitK:
 
     @property
     def scratch_floats(self) -> int:
-        may_share = self.schedule.lanes > 1 and self.schedule.splits != 1
-        return 2 * self.schedule.lanes * self._spec.kv_heads * self.variant.partial_size * may_share
+        may_share = self.grid.lanes > 1 and self.grid.splits != 1
+        return 2 * self.grid.lanes * self._spec.kv_heads * self.variant.partial_size * may_share
 
     def bind(self) -> Callable[[Problem], Result]:
         """The call path. It keeps no reference to any of the caller's tensors."""
         problem, spec, floats = self._problem, self._spec, self.scratch_floats
-        device, dtype, out_shape = problem.q.device, spec.dtype, spec.out_shape
+        device, out_shape = problem.q.device, spec.out_shape
+        is_like_q = problem.q.shape == out_shape and problem.q.is_contiguous()  # A faster call.
         lse_shape = spec.lse_shape if problem.return_lse else None
-        programs = self.schedule.lanes * spec.kv_heads if problem.q.numel() else 0
-        counters = programs if floats else 0
-        scalars = self._strides, _sizes(problem, spec), _terms(problem, spec), self.schedule
+        programs = self.grid.lanes * spec.kv_heads if problem.q.numel() else 0
+        counters = floats // self.variant.partial_size
+        scalars = self._strides, _sizes(problem, spec), _terms(problem, spec), self.grid
         launch = self.kernel.bind(device, programs, *scalars, self.variant)
         runtime = Runtime(device)
 
         def run(problem: Problem) -> Result:
-            out = torch.empty(out_shape, dtype=dtype, device=device)
-            lse = torch.empty(lse_shape, dtype=torch.float32, device=device) if lse_shape else None
+            q = problem.q
+            out = torch.empty_like(q) if is_like_q else q.new_empty(out_shape)
+            lse = q.new_empty(lse_shape, dtype=torch.float32) if lse_shape else None
             stream = runtime.current_stream()
             if runtime.is_capturing():
                 scratch = workspace.for_capture(device, floats, counters)
@@ -73,9 +75,13 @@ class SplitK:
 def _variant(problem: Problem, spec: Spec, config: Config) -> Variant:
     rows = min(next_power_of_2(wanted_rows(spec)), config.block_m)
     block_dv = max(MIN_TILE, next_power_of_2(spec.value_dim))
-    item_units = spec.slots // config.block_n + 2
+    item_units = cdiv(spec.slots, config.block_n) + 1
     most_units = (spec.batch + 1) * cdiv(spec.queries * spec.group, rows) * item_units
     longest_stride = max(max(t.stride(), default=0) for t in problem.tensors if t is not None)
+    merge_width = max(1, min(16, _MERGE_FLOATS_PER_WARP * config.num_warps // (rows * block_dv)))
+    one_tile = not spec.packed_q and spec.queries * spec.group <= rows
+    vectors, options = [_vector(t) for t in (problem.q, problem.k, problem.v)], dict(config.options)
+    can_prefetch = one_tile and min(vectors) > 1 and problem.num_splits is None
     return Variant(
         group=spec.group,
         head_dim=spec.head_dim,
@@ -86,17 +92,19 @@ def _variant(problem: Problem, spec: Spec, config: Config) -> Variant:
         block_m=max(MIN_TILE, rows),
         block_n=config.block_n,
         page_size=spec.page_size,
-        q_vector=_vector(problem.q),
-        k_vector=_vector(problem.k),
-        v_vector=_vector(problem.v),
+        q_vector=vectors[0],
+        k_vector=vectors[1],
+        v_vector=vectors[2],
         softcap=problem.softcap is not None,
         ragged=spec.uses(*RAGGED_FEATURES),
-        one_tile=not spec.packed_q and spec.queries * spec.group <= rows,
+        one_tile=one_tile,
         wide=max(most_units, longest_stride) >= 1 << 31,
         min_share=1 if problem.num_splits else min_share(config),
         partial_size=cdiv(rows * (block_dv + 2), 32) * 32,
-        merge_width=max(1, min(16, _MERGE_FLOATS_PER_WARP * config.num_warps // (rows * block_dv))),
-        overlap_launch=bool(dict(config.options).get("launch_pdl")),
+        merge_width=merge_width,
+        fan_in=max(4, merge_width),
+        overlap_launch=bool(options.get("launch_pdl")),
+        prefetch=bool(options.get("prefetch")) and can_prefetch,
     )
 
 
@@ -120,11 +128,16 @@ def _declare(problem: Problem, strides: Strides, variant: Variant, config: Confi
         Strides._make(stride_types),
         Sizes._make(["i32"] * len(Sizes._fields)),
         Terms("fp32", "fp32", "i32", "i32", "i32"),
-        Schedule("i32", "i32" if problem.num_splits else None, "i32"),
+        Grid("i32", "i32" if problem.num_splits else None),
         Constant(variant),
     )
-    options = (("num_warps", config.num_warps), ("num_stages", config.num_stages), *config.options)
-    return Kernel(splitk_attention, signature, options)
+    options = {
+        "num_warps": config.num_warps,
+        "num_stages": config.num_stages,
+        **dict(config.options),
+    }
+    options.pop("prefetch", None)  # The kernel's own, not Triton's.
+    return Kernel(splitk_attention, signature, tuple(options.items()))
 
 
 def _axis_strides(tensor: Tensor, rank: int) -> tuple[int, ...]:
@@ -177,6 +190,8 @@ def _sizes(problem: Problem, spec: Spec) -> Sizes:
 
 
 def _terms(problem: Problem, spec: Spec) -> Terms:
-    left, right = (OPEN_WINDOW if s is None else min(s, OPEN_WINDOW) for s in (spec.left, spec.right))
+    left, right = (
+        OPEN_WINDOW if s is None else min(s, OPEN_WINDOW) for s in (spec.left, spec.right)
+    )
     bottom_right = int(problem.align == "bottom_right")
     return Terms(spec.scale, float(problem.softcap or 0), int(left), int(right), bottom_right)

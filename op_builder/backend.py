@@ -23,7 +23,7 @@ SHARED_FEATURES = frozenset(
 
 
 class FallbackWarning(UserWarning):
-    """A call on a GPU is not being served by Triton. Given once for each cause."""
+    """A faster backend had to be passed over. Given once for each cause."""
 
 
 class BackendError(RuntimeError):
@@ -96,7 +96,10 @@ def announce_fallback(device: Device, backend: str, reasons: Sequence[str]) -> N
     cause = "; ".join(reasons)
     if _env.strict():
         raise BackendError(f"ACCEL_STRICT is set, and Triton cannot serve this call: {cause}")
+    warn_once(cause, f"Using the slower {backend} backend on {device} in place of Triton: {cause}")
+
+
+def warn_once(cause: str, message: str) -> None:
     if cause not in _warned:
-        message = f"Using the slower {backend} backend on {device} in place of Triton: {cause}"
         warnings.warn(message, FallbackWarning, stacklevel=1)
         _warned.add(cause)

@@ -1,8 +1,9 @@
 """The attention backends, in order of preference."""
 
 from accel.op_builder.dispatch import Dispatcher
+from accel.op_builder.ipex_backend import IpexBackend
 from accel.op_builder.torch_backends import ReferenceBackend, SdpaBackend
 from accel.op_builder.triton_backend import TritonBackend
 
 TRITON, SDPA, REFERENCE = TritonBackend(), SdpaBackend(), ReferenceBackend()
-DECODE = Dispatcher([TRITON, SDPA, REFERENCE])
+DECODE = Dispatcher([TRITON, IpexBackend(), SDPA, REFERENCE])

@@ -29,6 +29,16 @@ class Job:
     """Returns Triton's compiled kernel, and leaves it in Triton's cache."""
 
 
+@dataclass(frozen=True)
+class Check:
+    """One comparison of a backend with the reference."""
+
+    label: str
+    tolerance: float
+    error: Callable[[str, torch.device], float]
+    """Takes a backend's name, and returns its relative error."""
+
+
 class OpBuilder(abc.ABC):
     """Loads one op. Every builder loads on every device: without Triton, the op falls back."""
 
@@ -69,7 +79,7 @@ class OpBuilder(abc.ABC):
         """The op. Its kernels compile on first use, or now if `BUILD_VAR` says so."""
         key = type(self), self._device
         if key not in _loaded:
-            if _env.build_ahead(self.BUILD_VAR):
+            if _env.build_wish(self.BUILD_VAR):
                 self._build(verbose)
             _loaded[key] = self._create()
         if verbose:
@@ -81,7 +91,7 @@ class OpBuilder(abc.ABC):
         device = self._device
         if device.vendor == "cpu":
             return  # No backend here has anything to compile.
-        reasons = triton_support.unavailable(device)
+        reasons = triton_support.cannot_compile(device)
         for job in [] if reasons else self._jobs(()):
             if verbose:
                 print(f"{self.NAME}: compiling {job.label}")
@@ -107,6 +117,10 @@ class OpBuilder(abc.ABC):
     @abc.abstractmethod
     def _coverage_jobs(self) -> list[Job]:
         """Variants that between them reach every table row and every branch of the kernels."""
+
+    @abc.abstractmethod
+    def _checks(self) -> list[Check]:
+        """What `accel selftest` runs."""
 
 
 _CPU = torch.device("cpu")

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Hashable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -35,25 +35,49 @@ def as_problem(q: Tensor, k: Tensor, v: Tensor, options: Mapping[str, Any]) -> P
     return Problem(q, k, v, **options)
 
 
+class _Entry(NamedTuple):
+    plan: Plan
+    has_layout: Callable[..., bool]
+
+
 class Dispatcher:
     def __init__(self, backends: Sequence[Backend]) -> None:
         """`backends` are in order of preference."""
         self.backends = backends
-        self._plans: dict[Hashable, Plan] = {}
+        self._plans: dict[Hashable, _Entry] = {}
+        self._latest: dict[Hashable, _Entry] = {}
 
     def plan(self, q: Tensor, k: Tensor, v: Tensor, options: Mapping[str, Any]) -> Plan:
+        """This is much of a call's time on the host, so the usual way through it is short."""
         try:
-            key = _call_key(q, k, v, options)
-            plan = self._plans.get(key)
+            misalignment = q.data_ptr() & 15, k.data_ptr() & 15, v.data_ptr() & 15
+            context = _env.dispatch_settings(), torch.is_grad_enabled(), transforms_active()
+            tensors, scalars = [q, k, v], [misalignment, context, *options]
+            for x in options.values():
+                if isinstance(x, Tensor):
+                    tensors.append(x)
+                    scalars.append(Tensor)
+                else:
+                    scalars.append((type(x), tuple(x) if type(x) is list else x))
+            kind = tuple(scalars)
+            entry = self._latest.get(kind)
+            if entry is not None and entry.has_layout(*tensors):
+                return entry.plan
+            key = kind, *map(_layout, tensors)
         except (AttributeError, TypeError, RuntimeError):
-            key = plan = None  # Bad input, which planning will name, or tensors with no storage.
-        if plan is None:
+            key = None  # Bad input, which planning will name, or tensors with no storage.
+
+        entry = self._plans.get(key)
+        if entry is None:
             plan = self._choose(as_problem(q, k, v, options))
-            if key is not None:
-                if len(self._plans) >= _MOST_PLANS:
-                    self._plans.clear()
-                self._plans[key] = plan
-        return plan
+            if key is None:
+                return plan
+            if len(self._plans) >= _MOST_PLANS:
+                self._plans.clear()
+                self._latest.clear()
+            entry = self._plans[key] = _Entry(plan, _layout_test(tensors))
+        self._latest[kind] = entry
+        return entry.plan
 
     def _choose(self, problem: Problem) -> Plan:
         spec, device = validate(problem), describe(problem.q.device)
@@ -95,14 +119,17 @@ def _with_host_checks(plan: Plan, spec: Spec) -> Plan:
     return dataclasses.replace(plan, _run=run)
 
 
-def _call_key(q: Tensor, k: Tensor, v: Tensor, options: Mapping[str, Any]) -> Hashable:
-    """Everything that a plan depends on. This is most of a call's cost on the host."""
-    key: list[Any] = [_env.dispatch_settings(), torch.is_grad_enabled(), transforms_active()]
-    for t in (q, k, v):
-        key += type(t), t.shape, t.stride(), t.dtype, t.device, t.requires_grad, t.data_ptr() & 15
-    for name, x in options.items():
-        if isinstance(x, Tensor):
-            key += name, type(x), x.shape, x.stride(), x.dtype, x.device, x.requires_grad
-        else:
-            key += name, type(x), tuple(x) if type(x) is list else x
-    return tuple(key)
+def _layout(t: Tensor) -> Hashable:
+    return type(t), t.shape, t.stride(), t.dtype, t.device, t.requires_grad
+
+
+def _layout_test(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """Whether other tensors have the `_layout` of these, in a fifth of the time that it takes."""
+    try:
+        guards = torch._C._dynamo.guards.TensorGuards  # type: ignore[attr-defined]
+        test: Callable[..., bool] = guards(
+            *tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None
+        ).check
+    except (AttributeError, TypeError, RuntimeError):  # It is private, and only a short cut.
+        return lambda *tensors: False
+    return test

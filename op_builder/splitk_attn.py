@@ -10,10 +10,10 @@ from torch import Tensor
 
 from accel._problem import Problem
 from accel._workload import Workload
-from accel.op_builder import merging, splitk_jobs, traced
+from accel.op_builder import merging, splitk_checks, splitk_jobs, traced
 from accel.op_builder.backend import Plan
 from accel.op_builder.backends import DECODE
-from accel.op_builder.builder import Job, OpBuilder
+from accel.op_builder.builder import Check, Job, OpBuilder
 from accel.op_builder.dispatch import as_problem
 
 if TYPE_CHECKING:
@@ -27,13 +27,28 @@ class SplitKAttentionOp:
 
     @overload
     def attention(
-        self, q: Tensor, k: Tensor, v: Tensor, *, return_lse: Literal[False] = ..., **options: Unpack[Options]
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        *,
+        return_lse: Literal[False] = ...,
+        **options: Unpack[Options],
     ) -> Tensor: ...
     @overload
     def attention(
-        self, q: Tensor, k: Tensor, v: Tensor, *, return_lse: Literal[True], **options: Unpack[Options]
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        *,
+        return_lse: Literal[True],
+        **options: Unpack[Options],
     ) -> tuple[Tensor, Tensor]: ...
     def attention(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
+        return self._attend(q, k, v, options)
+
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, options: Mapping[str, Any]) -> Any:
         if torch.compiler.is_compiling():
             out, lse = traced.attention(as_problem(q, k, v, options))
         else:
@@ -54,7 +69,7 @@ class SplitKAttentionBuilder(OpBuilder):
     BUILD_VAR = "ACCEL_BUILD_SPLITK_ATTN"
     _SOURCES = (
         "splitk.py", "schedule.py", "addressing.py", "scores.py", "softmax.py", "partials.py",
-        "merge.py",
+        "hints.py", "merge.py",
     )  # fmt: skip
 
     def _create(self) -> SplitKAttentionOp:
@@ -68,3 +83,6 @@ class SplitKAttentionBuilder(OpBuilder):
 
     def _coverage_jobs(self) -> list[Job]:
         return splitk_jobs.for_coverage()
+
+    def _checks(self) -> list[Check]:
+        return splitk_checks.checks()

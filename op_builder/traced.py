@@ -38,7 +38,7 @@ def attention(problem: Problem) -> Result:
 def _traceable_backend(features: Sequence[str], argument: str | None, where: str) -> str:
     requested, device = requested_backend(argument), describe(torch.device(where))
     reasons = {b.name: b.unavailable(device) or b.unsupported(features) for b in DECODE.backends}
-    reasons["ipex"] = reasons.get("ipex") or ["cannot be traced"]
+    reasons["ipex"] = reasons["ipex"] or ["cannot be traced"]
     name = requested or ("reference" if reasons["sdpa"] else "sdpa")
     if reasons[name]:
         raise refusal({name: reasons[name]})

@@ -76,7 +76,7 @@ class TritonBackend(Backend):
         except Exception as error:  # Compilers and drivers raise many types.
             raise BackendError(triton_support.build_failure(error)) from error
 
-        notes = [f"{launch.schedule.lanes} lanes for each of {spec.kv_heads} KV heads"]
+        notes = [f"{launch.grid.lanes} lanes for each of {spec.kv_heads} KV heads"]
         if launch.config != row.config:
             notes.append(f"shrunk from {row.config} to fit shared memory")
         return Plan(self.name, run, {}, launch.config, row, 4 * launch.scratch_floats, notes)

@@ -24,6 +24,12 @@ def unavailable(device: Device) -> list[str]:
     return list(_import_faults())
 
 
+def cannot_compile(device: Device) -> list[str]:
+    if device.vendor == "cpu":
+        return ["needs a GPU"]
+    return ["TRITON_INTERPRET is set"] if _env.interpreting() else unavailable(device)
+
+
 def unsupported_dtype(dtype: torch.dtype) -> list[str]:
     if dtype not in DTYPES:
         return [f"does not support {dtype}"]
@@ -33,10 +39,10 @@ def unsupported_dtype(dtype: torch.dtype) -> list[str]:
 
 
 def build_failure(error: BaseException) -> str:
-    return f"the kernel could not be built or loaded: {_root_cause(error)}"
+    return f"the kernel could not be built or loaded: {root_cause(error)}"
 
 
-def _root_cause(error: BaseException) -> str:
+def root_cause(error: BaseException) -> str:
     """One line that names the root cause, and the cure where it is a known one."""
     while error.__cause__ is not None:
         error = error.__cause__
@@ -57,5 +63,5 @@ def _import_faults() -> tuple[str, ...]:
     except Exception as error:  # A broken install can raise anything.
         if isinstance(error, ModuleNotFoundError) and error.name == "triton":
             return ("Triton is not installed; use your vendor's build, or the 'triton' extra",)
-        return (f"Triton could not be imported: {_root_cause(error)}",)
+        return (f"Triton could not be imported: {root_cause(error)}",)
     return ()

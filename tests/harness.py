@@ -39,7 +39,9 @@ def ints(values, dtype=torch.int32):
     return torch.tensor(values, dtype=dtype, device=DEVICE)
 
 
-def qkv(batch=2, queries=1, keys=40, heads=4, kv_heads=2, dim=16, value_dim=None, dtype=torch.float32):
+def qkv(
+    batch=2, queries=1, keys=40, heads=4, kv_heads=2, dim=16, value_dim=None, dtype=torch.float32
+):
     return (
         randn(batch, queries, heads, dim, dtype=dtype),
         randn(batch, keys, kv_heads, dim, dtype=dtype),

@@ -43,7 +43,9 @@ def attention(
         if right is not None:
             keep &= j <= p + right
 
-        scores = torch.einsum("ihd,jhd->hij", queries, keys) * (dim**-0.5 if scale is None else scale)
+        scores = torch.einsum("ihd,jhd->hij", queries, keys) * (
+            dim**-0.5 if scale is None else scale
+        )
         if softcap is not None:
             scores = softcap * torch.tanh(scores / softcap)
         if alibi_slopes is not None:
@@ -59,7 +61,9 @@ def attention(
                 scores = scores + term.double()
         scores = scores.masked_fill(~keep, -torch.inf)
         if sinks is not None:
-            scores = torch.cat([scores, sinks.double()[:, None, None].expand(-1, len(queries), 1)], -1)
+            scores = torch.cat(
+                [scores, sinks.double()[:, None, None].expand(-1, len(queries), 1)], -1
+            )
 
         is_empty = (scores == -torch.inf).all(-1, keepdim=True)
         scores = scores.masked_fill(is_empty, 0)

@@ -128,7 +128,9 @@ def test_int64_and_strided_metadata(each):
 
 
 def test_padding_rows(each):
-    out, lse = each.check(*qkv(keys=16), kv_lens=ints([5, 0]), block_table=ints([[0, -1], [-1, -1]]))
+    out, lse = each.check(
+        *qkv(keys=16), kv_lens=ints([5, 0]), block_table=ints([[0, -1], [-1, -1]])
+    )
     assert (out[1] == 0).all()
     assert (lse[1] == -INF).all()
 

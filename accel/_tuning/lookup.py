@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import re
 import warnings
+from dataclasses import replace
 from pathlib import Path
 
 from accel import _env
@@ -22,6 +23,13 @@ def file_name(device: Device) -> str:
 
 def user_table(device: Device) -> Path:
     return _env.tuning_dir() / file_name(device)
+
+
+def tuned_devices(target: Device) -> list[Device]:
+    """`target`, and a card of its architecture for each table that has its own rows."""
+    paths = [p for d in (SHIPPED, _env.tuning_dir()) for p in d.glob(f"{target.arch}-*.json")]
+    names = sorted({path.stem.removeprefix(f"{target.arch}-") for path in paths})
+    return [target, *(replace(target, name=name) for name in names)]
 
 
 def find_row(device: Device, op: str, shape: Shape) -> Row:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import tempfile
 import uuid
 from collections.abc import Collection, Mapping
 from dataclasses import asdict, dataclass, field
@@ -33,7 +34,7 @@ _SETTINGS: Mapping[str, Collection[Any]] = {
     "programs_per_unit": range(1, 33),
 }
 VENDOR_OPTIONS: Mapping[str, Mapping[str, Collection[Any]]] = {
-    "cuda": {"launch_pdl": (False, True), "maxnreg": range(32, 256)},
+    "cuda": {"launch_pdl": (False, True), "prefetch": (False, True), "maxnreg": range(32, 256)},
     "rocm": {"waves_per_eu": range(9), "matrix_instr_nonkdim": (0, 16, 32), "kpack": (1, 2)},
     "xpu": {"grf_mode": ("default", "auto", "small", "large", "128", "256")},
 }
@@ -57,7 +58,9 @@ class Row:
 
     def __str__(self) -> str:
         when = ", ".join(f"{key}={value}" for key, value in self.when)
-        how = "measured on {} with Triton {}".format(*self.measured) if self.measured else "estimated"
+        how = (
+            "measured on {} with Triton {}".format(*self.measured) if self.measured else "estimated"
+        )
         return f"{self.source} [{when}], {how}"
 
 
@@ -91,6 +94,14 @@ def write(path: Path, rows: Collection[Row]) -> None:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def check_writable(path: Path) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=path.parent).close()
+    except OSError as error:
+        raise OSError(f"cannot write {path} ({error.strerror}); set ACCEL_TUNING_DIR") from None
 
 
 def _as_json(row: Row) -> dict[str, Any]:
@@ -138,7 +149,9 @@ def _check_object(
     where: str, entry: Any, required: Collection[str], optional: Collection[str] = ()
 ) -> None:
     if not isinstance(entry, dict):
-        raise TableError(f"{where or 'top level'}: expected an object, got {json.dumps(entry)[:40]}")
+        raise TableError(
+            f"{where or 'top level'}: expected an object, got {json.dumps(entry)[:40]}"
+        )
     prefix, known = f"{where}." if where else "", dict.fromkeys([*required, *optional])
     for name in entry:
         if name not in known:

@@ -1,0 +1,63 @@
+"""Run decode attention, and show its backend, its error and its speed beside torch's SDPA."""
+
+from __future__ import annotations
+
+import argparse
+import functools
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+import accel
+from accel._cli import flags
+from accel._problem import Problem
+from accel._timing import Call, device_microseconds, distinct_problems
+from accel.op_builder import splitk_checks
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    flags.add_device(parser)
+    flags.add_lengths(parser)
+    flags.add_model(parser)
+
+
+def _plain_sdpa(problem: Problem, keys: int) -> Call:
+    """SDPA has no pages, so it is handed a dense copy, made outside its time."""
+
+    def heads_first(cache: Tensor) -> Tensor:
+        table = problem.block_table
+        return (cache if table is None else cache[table].flatten(1, 2)[:, :keys]).transpose(1, 2)
+
+    q, mask = problem.q.transpose(1, 2), None
+    if problem.causal:
+        mask = q.new_ones(q.shape[2], keys, dtype=torch.bool).tril(keys - q.shape[2])
+    k, v = heads_first(problem.k), heads_first(problem.v)
+    return functools.partial(scaled_dot_product_attention, q, k, v, mask, enable_gqa=True)
+
+
+@torch.no_grad()
+def run(arguments: argparse.Namespace) -> int:
+    device, keys = flags.device(arguments), arguments.keys or 8192
+    batch = arguments.batch or (1 if device.type == "cpu" else 16)
+    workload = flags.workload(arguments, (keys,) * batch)
+    accelerator = accel.get_accelerator(device)
+    op = accelerator.create_op_builder("SplitKAttentionBuilder").load()
+
+    problems = distinct_problems(workload, device)
+    first = problems[0]
+    print(f"{'device:':<15}{accelerator.product_name()}\n{'workload:':<15}{workload}")
+    print(op.explain(first.q, first.k, first.v, **first.options))
+    calls = [functools.partial(op.attention, p.q, p.k, p.v, **p.options) for p in problems]
+    error = splitk_checks.relative_error(calls[0](), splitk_checks.reference_output(first))
+    limit = splitk_checks.TOLERANCE[workload.dtype]
+    print(f"{'error:':<15}{error:.1e} of the fp32 reference (limit {limit:.0e})")
+    if not error <= limit:
+        return 1
+
+    repeats = 3 if device.type == "cpu" else 15
+    own = device_microseconds(calls, device, repeats)
+    print(f"{'accel:':<15}{own:.1f} us, {workload.cache_bytes / own / 1e3:.1f} GB/s", flush=True)
+    sdpa = device_microseconds([_plain_sdpa(p, keys) for p in problems], device, repeats)
+    print(f"{'torch SDPA:':<15}{sdpa:.1f} us; accel is {sdpa / own:.2f}x as fast")
+    return 0

@@ -1,0 +1,63 @@
+"""Flags that several commands share."""
+
+from __future__ import annotations
+
+import argparse
+
+import torch
+
+import accel
+from accel._workload import Workload
+
+_DTYPES = {
+    "bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32,
+    "bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32,
+}  # fmt: skip
+_MODEL_FLAGS = ("heads", "kv_heads", "head_dim", "dtype", "queries", "page_size")
+
+
+def positive(text: str) -> int:
+    if not text.isdigit() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"expected a positive integer, got {text!r}")
+    return int(text)
+
+
+def add_model(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("the model's shape")
+    group.add_argument("--heads", type=positive, help="query heads (default: 32)")
+    group.add_argument("--kv-heads", type=positive, help="default: 8, or --heads if that is given")
+    group.add_argument("--head-dim", type=positive, help="default: 128")
+    group.add_argument("--dtype", choices=_DTYPES, help="default: bf16")
+    group.add_argument("--queries", type=positive, help="queries in a sequence (default: 1)")
+    group.add_argument("--page-size", type=positive, help="default: a dense cache")
+
+
+def add_lengths(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--batch", type=positive, help="sequences")
+    parser.add_argument("--keys", type=positive, help="keys in a sequence")
+
+
+def add_device(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", help="such as cuda:1 or cpu (default: the accelerator's)")
+
+
+def has_model(arguments: argparse.Namespace) -> bool:
+    return any(getattr(arguments, flag) is not None for flag in _MODEL_FLAGS)
+
+
+def workload(arguments: argparse.Namespace, lens: tuple[int, ...]) -> Workload:
+    heads, kv_heads = arguments.heads or 32, arguments.kv_heads or arguments.heads or 8
+    if heads % kv_heads:
+        raise ValueError(f"--heads: expected a multiple of --kv-heads {kv_heads}, got {heads}")
+    dtype, head_dim = _DTYPES[arguments.dtype or "bf16"], arguments.head_dim or 128
+    queries, page_size = arguments.queries or 1, arguments.page_size or 0
+    return Workload(lens, heads, kv_heads, head_dim, dtype, queries, page_size)
+
+
+def device(arguments: argparse.Namespace) -> torch.device:
+    """Also makes it the current one."""
+    accelerator = accel.get_accelerator(arguments.device)
+    chosen = torch.empty(0, device=accelerator.device()).device
+    if chosen.index is not None:
+        accelerator.set_device(chosen.index)
+    return chosen

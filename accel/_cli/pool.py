@@ -1,0 +1,53 @@
+"""Compiles kernels in other processes: side by side, and where a compiler's crash is survived."""
+
+from __future__ import annotations
+
+import contextlib
+import multiprocessing
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+
+from accel._device import Device
+from accel.op_builder import triton_support
+from accel.op_builder.builder import Job
+
+_MOST_WORKERS = 16  # Each holds a copy of torch.
+
+
+def default_workers() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(cores or 1, _MOST_WORKERS)
+
+
+def _follow_parent() -> None:
+    """The parent decides what an interrupt means, and no worker outlives it."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    parent = multiprocessing.parent_process()
+
+    def exit_with_parent() -> None:
+        if parent is not None:
+            parent.join()
+            os._exit(1)
+
+    threading.Thread(target=exit_with_parent, daemon=True).start()
+
+
+@contextlib.contextmanager
+def compilers(workers: int) -> Iterator[ProcessPoolExecutor]:
+    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _follow_parent)
+    try:
+        yield pool
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def compile_job(job: Job, device: Device) -> str | None:
+    """Leaves the kernel in Triton's cache, or returns why not."""
+    try:
+        job.compile(device)
+    except Exception as error:  # Not all of Triton's exceptions can be pickled.
+        return triton_support.root_cause(error)
+    return None

@@ -1,0 +1,150 @@
+"""Time the kernel's settings on this GPU, and save the best as your own tuning table."""
+
+from __future__ import annotations
+
+import argparse
+import concurrent.futures
+import itertools
+import sys
+import time
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import NoReturn
+
+import torch
+from tqdm import tqdm
+
+from accel._cli import flags, pool
+from accel._cli.search import Search
+from accel._device import Device, describe
+from accel._tuning import table
+from accel._tuning.candidates import candidates
+from accel._tuning.config import Config
+from accel._tuning.lookup import find_row, user_table
+from accel._tuning.table import Row, Shape
+from accel._validate import validate
+from accel._workload import Workload
+from accel.op_builder import triton_support
+from accel.op_builder.backends import TRITON
+from accel.op_builder.splitk_jobs import attention_job
+from accel.op_builder.triton_backend import OP, shape_of
+
+# Even, alone, short and skewed. A row has to serve them all, or batches would recompile.
+_BATCHES = ((4096,) * 16, (8192,), (512,) * 128, (16384, *range(100, 3100, 100)))
+# Head size and queries, the commonest first, since the time may run out.
+_STANDARD = (
+    (128, 1),
+    (64, 1),
+    (256, 1),
+    (128, 8),
+    (128, 16),
+    (64, 8),
+    (64, 16),
+    (256, 8),
+    (512, 1),
+)
+
+Compiles = Mapping[Config, concurrent.futures.Future[str | None]]
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--budget", type=flags.positive, default=180, help="seconds (default: 180)")
+    parser.add_argument("--jobs", type=flags.positive, help="compilers to run at once")
+    flags.add_device(parser)
+    flags.add_lengths(parser)
+    flags.add_model(parser)
+
+
+def _classes(arguments: argparse.Namespace, facts: Device) -> dict[Shape, list[Workload]]:
+    if bool(arguments.batch) != bool(arguments.keys):
+        raise ValueError("--batch, --keys: expected both or neither")
+    batches = [(arguments.keys,) * arguments.batch] if arguments.batch else _BATCHES
+    models = [flags.workload(arguments, ())]
+    if not flags.has_model(arguments):
+        models = [
+            Workload((), head_dim=head_dim, queries=queries, page_size=page_size)
+            for (head_dim, queries), page_size in itertools.product(_STANDARD, (0, 16))
+        ]
+    classes = {}
+    for model in models:
+        workloads = [replace(model, lens=lens) for lens in batches]
+        spec = validate(workloads[0].problem("meta"))
+        if reasons := TRITON.why_not(spec, facts):
+            raise ValueError(f"Triton cannot serve {workloads[0]}: {'; '.join(reasons)}")
+        classes[shape_of(spec)] = workloads
+    return classes
+
+
+def _saved_rows(path: Path, facts: Device) -> list[Row]:
+    try:
+        return table.read(path, facts.vendor, str(path))
+    except FileNotFoundError:
+        return []
+    except table.TableError as error:
+        raise ValueError(f"{path} is left as it is; mend or move it. {error}") from None
+
+
+def _save(path: Path, facts: Device, row: Row) -> None:
+    # Read again, in case another process has added to it.
+    others = [old for old in _saved_rows(path, facts) if (old.op, old.when) != (row.op, row.when)]
+    # The first row that covers a call wins, so broader rows go last.
+    table.write(path, sorted([*others, row], key=lambda row: -len(row.when)))
+
+
+def _compiled(compiles: Compiles, deadline: float, progress: tqdm[NoReturn]) -> Iterator[Config]:
+    for config, future in compiles.items():
+        if fault := future.result(timeout=max(deadline - time.monotonic(), 0)):
+            progress.write(f"{config} does not compile: {fault}", file=sys.stderr)
+        else:
+            yield config
+        progress.update()
+
+
+@torch.no_grad()
+def run(arguments: argparse.Namespace) -> int:
+    deadline = time.monotonic() + arguments.budget
+    device = flags.device(arguments)
+    facts = describe(device)
+    if reasons := triton_support.cannot_compile(facts):
+        raise ValueError(f"cannot tune on {facts}: {'; '.join(reasons)}")
+    import triton
+
+    classes, path = _classes(arguments, facts), user_table(facts)
+    _saved_rows(path, facts)  # Better to fail now than after the first search.
+    table.check_writable(path)
+
+    saved, status = 0, 0
+    with pool.compilers(arguments.jobs or max(1, pool.default_workers() - 1)) as compilers:
+        compiles: dict[Shape, Compiles] = {}
+        for shape, workloads in classes.items():
+            current = replace(find_row(facts, OP, shape).config, programs_per_unit=2)
+            compiles[shape] = {
+                config: compilers.submit(
+                    pool.compile_job, attention_job(workloads[0], config=config), facts
+                )
+                for config in dict.fromkeys([*candidates(facts, shape), current])
+            }
+        total = sum(map(len, compiles.values()))
+        try:
+            with tqdm(total=total, unit="setting", disable=None) as progress:
+                for shape, workloads in classes.items():
+                    search = Search(workloads, facts, device)
+                    best = search.best(_compiled(compiles[shape], deadline, progress), deadline)
+                    for config in search.wrong:
+                        progress.write(f"{config} gave a wrong result", file=sys.stderr)
+                    del search  # Its caches, before the next are made.
+                    if best is not None:
+                        _save(path, facts, Row(OP, shape, best, (facts.name, triton.__version__)))
+                        saved += 1
+                    label = ", ".join(f"{key}={value}" for key, value in shape)
+                    progress.write(f"{label}: {best or 'no setting was usable'}")
+        except (TimeoutError, concurrent.futures.TimeoutError):
+            print(f"Stopped at the budget of {arguments.budget} s.")
+        except concurrent.futures.BrokenExecutor:
+            print("Stopped: a compiler process died.", file=sys.stderr)
+            status = 1
+        except KeyboardInterrupt:
+            status = 130
+    print(f"Saved {saved} of {len(classes)} rows to {path}")
+    return status or int(saved == 0)

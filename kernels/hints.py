@@ -1,0 +1,61 @@
+"""Hints to the compiler and to the hardware. A table row turns on those that are written in PTX."""
+
+import triton
+import triton.language as tl
+
+from accel.kernels.addressing import cache_offsets, load_sequence, offset, query_offsets, tile_rows
+from accel.kernels.arguments import Call
+from accel.kernels.scores import visible_keys
+
+
+@triton.jit
+def _plain_condition(condition: tl.tensor, disable_licm: tl.constexpr) -> tl.tensor:
+    return condition
+
+
+# Triton 3.4 has no tl.condition, and the interpreter takes one for True.
+_has_condition = hasattr(tl, "condition") and isinstance(_plain_condition, triton.JITFunction)
+loop_condition = tl.condition if _has_condition else _plain_condition
+
+
+@triton.jit
+def _to_l2(addresses: tl.tensor, wanted: tl.tensor) -> None:
+    ptx: tl.constexpr = "{ .reg .pred p; setp.ne.u32 p, $2, 0; @p prefetch.global.L2 [$1]; } // $0"
+    operands = (addresses, wanted.to(tl.int32))
+    tl.inline_asm_elementwise(ptx, "=r,l,r", operands, tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
+def await_previous_kernel(call: Call) -> None:
+    """This kernel was placed while the previous one drained. Nothing may be read before this."""
+    if call.ptr.kv_lens is not None:
+        # A prefetch is safe, as L2 is never stale. One program asks, or they would all queue.
+        b = tl.arange(0, 128) * 8
+        wanted = (b < call.size.batch) & (tl.program_id(0) == 0)
+        _to_l2(call.ptr.kv_lens + offset(b, call.stride.kv_lens[0]), wanted)
+    # Triton 3.4's own wrapper for this instruction does not compile.
+    ptx: tl.constexpr = "griddepcontrol.wait; // $0"
+    tl.inline_asm_elementwise(ptx, "=r", [], tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
+def _prefetch_heads(starts: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    element = (tl.arange(0, (BLOCK + 63) // 64) * 64)[None, :]
+    _to_l2(starts + element, element < WIDTH)
+
+
+@triton.jit
+def prefetch_tile(
+    call: Call, b: tl.tensor, kv_head: tl.tensor, tile: tl.tensor, C: tl.constexpr
+) -> None:
+    """Starts fetching sequence `b`'s queries and a tile of its keys, before the loop is set up."""
+    ptr, seq = call.ptr, load_sequence(call, b)
+    start, end = visible_keys(call, seq, 0, seq.q_len - 1)
+    start += tile.to(tl.int32) * C.block_n
+    if start < end:
+        q = query_offsets(call, seq, tile_rows(seq, kv_head, 0, C.rows, C), C)
+        _prefetch_heads(ptr.q + q, C.head_dim, C.block_d)
+        keys = tl.minimum(start + tl.arange(0, C.block_n), end - 1)
+        k, v = cache_offsets(call, seq, kv_head, keys, C)
+        _prefetch_heads(ptr.k + k, C.head_dim, C.block_d)
+        _prefetch_heads(ptr.v + v, C.value_dim, C.block_dv)

@@ -1,0 +1,49 @@
+"""Calls into intel-extension-for-pytorch's CPU kernels. It must have been imported."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from accel._problem import Problem, Result, Spec
+from accel.kernels import sdpa
+from accel.kernels.blocks import Block
+
+# With some other page sizes, IPEX 2.8 gives wrong results and corrupts the heap.
+_PAGE_SIZES = (16, 32, 64, 128)
+# Measured on AVX2: gathering the pages for SDPA is faster below this, and in 16 bits at any length.
+MIN_PAGED_KEYS = 2048
+
+
+def attend(block: Block) -> Result:
+    return sdpa.attend_with_lse(block, _fused)
+
+
+def _fused(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, block: Block) -> Result:
+    return torch.ops.torch_ipex.flash_attention(q, k, v, attention_mask=mask, scale=block.scale)
+
+
+def suits_paged_decode(problem: Problem, spec: Spec) -> bool:
+    return (
+        set(spec.features) - {"scale", "causal"} == {"block_table", "kv_lens"}
+        and spec.page_size in _PAGE_SIZES
+        and spec.dtype == torch.float32
+        and spec.queries == 1
+        and spec.batch > 0
+        and problem.k.stride() == problem.v.stride()
+        and problem.k.shape == problem.v.shape
+        and (problem.k.is_contiguous() or problem.k.transpose(1, 2).is_contiguous())
+    )
+
+
+def paged_decode(problem: Problem, spec: Spec, lens: Tensor, table: Tensor) -> Tensor:
+    """Reads the pages in place. No length may be 0."""
+    q = problem.q[:, 0].contiguous()
+    out = torch.empty_like(q)
+    kv_head = torch.arange(spec.q_heads, dtype=torch.int32) // spec.group
+    torch.ops.torch_ipex.single_query_cached_kv_attention(
+        out, q, problem.k.transpose(1, 2), problem.v.transpose(1, 2), kv_head, spec.scale,
+        table.int().contiguous(), lens.int().contiguous(), spec.page_size, int(lens.max()),
+        None, -1, 1.0, 1.0, -1.0,  # No ALiBi, window, cache scales or soft cap.
+    )  # fmt: skip
+    return out[:, None]
