@@ -65,7 +65,7 @@ def for_capture(device: torch.device, floats: int, counters: int) -> Workspace:
         if reserve is None or len(reserve) < counters:
             return _with_partials(_zeros(device, counters), floats)  # The graph clears these.
         arrivals, _reserves[device] = reserve[:counters], reserve[counters:]
-        if len(reserve) == _RESERVE_COUNTERS:
+        if counters and len(reserve) == _RESERVE_COUNTERS:
             _taken_by_graphs.append(reserve)
         if _is_low(_reserves[device]):
             _by_stream.clear()  # Sends the next eager call to where the reserve is renewed.

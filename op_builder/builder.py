@@ -116,7 +116,7 @@ class OpBuilder(abc.ABC):
 
     @abc.abstractmethod
     def _coverage_jobs(self) -> list[Job]:
-        """Variants that between them reach every table row and every branch of the kernels."""
+        """Variants that reach every table row and every branch of the kernels, commonest first."""
 
     @abc.abstractmethod
     def _checks(self) -> list[Check]:

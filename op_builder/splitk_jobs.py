@@ -87,26 +87,23 @@ def for_models(models: Sequence[Workload]) -> list[Job]:
     return list({job.label: job for job in jobs}.values())
 
 
-def class_workloads() -> list[Workload]:
-    """One for each class of call that a table can tell apart, with its tile of rows full."""
-    classes = SHAPES[OP]
-    return [
-        Workload(_LENS, 64, 8, head_dim, dtype, queries=rows // 8, page_size=16 * paged)
-        for dtype, head_dim, rows, paged in itertools.product(
-            (torch.bfloat16, torch.float32), classes["head_dim"], classes["rows"], classes["paged"]
-        )
+def coverage_cases() -> list[tuple[Workload, Dress]]:
+    """Each branch of the kernel, then each class of call that a table can tell apart."""
+    usual, classes = Workload(_LENS), SHAPES[OP]
+    cases: list[tuple[Workload, Dress]] = [
+        (usual, as_given),
+        (replace(usual, dtype=torch.float16, page_size=16), with_every_term),
+        (replace(usual, q_heads=24, head_dim=72), packed_and_masked),
+        (usual, without_lengths),
+        (replace(usual, head_dim=16), _unaligned_and_huge),
     ]
+    for dtype, head_dim, rows, paged in itertools.product(
+        (torch.bfloat16, torch.float32), classes["head_dim"], classes["rows"], classes["paged"]
+    ):
+        cases.append((Workload(_LENS, 64, 8, head_dim, dtype, rows // 8, 16 * paged), as_given))
+    return cases
 
 
 def for_coverage() -> list[Job]:
-    usual = Workload(_LENS)
-    return [
-        attention_job(usual),
-        attention_job(replace(usual, dtype=torch.float16, page_size=16), with_every_term),
-        attention_job(replace(usual, q_heads=24, head_dim=72), packed_and_masked),
-        _merge_job(torch.bfloat16, 128),
-        attention_job(usual, without_lengths),
-        attention_job(replace(usual, head_dim=16), _unaligned_and_huge),
-        _merge_job(torch.float32, 72),
-        *(attention_job(workload) for workload in class_workloads()),
-    ]
+    attention = [attention_job(*case) for case in coverage_cases()]
+    return [_merge_job(torch.bfloat16, 128), *attention, _merge_job(torch.float32, 72)]

@@ -1,0 +1,110 @@
+"""Writes the estimated tuning tables from what the compiler reports, with no GPU.
+
+Each class of call gets the first likely setting that fits the card's shared memory without
+spilling registers. Run it in the environment of the target's lane.
+"""
+
+from __future__ import annotations
+
+import argparse
+import functools
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from accel import _env
+from accel._cli import pool
+from accel._device import Device
+from accel._tuning import table
+from accel._tuning.candidates import make_config, vendor_options
+from accel._tuning.config import Config
+from accel._tuning.lookup import SHIPPED
+from accel._tuning.table import Row, Shape
+from accel._validate import validate
+from accel._workload import Dress, Workload
+from accel.op_builder.splitk_jobs import META, attention_job, coverage_cases
+from accel.op_builder.triton_backend import OP, shape_of
+from ci import resources
+
+Cases = Sequence[tuple[Workload, Dress]]
+
+# A vendor's default is the rows of its most constrained card, less the options.
+_DEFAULTS = {"sm86": "cuda", "gfx1100": "rocm", "arc": "xpu"}
+_BYTES_IN_FLIGHT = 64 << 10  # What keeps an H100's compute unit busy.
+
+
+def _likely_settings(device: Device, shape: Shape) -> Iterator[Config]:
+    """KiB in a tile, warps, and tiles loaded ahead: the H100's best, or others' for AMD."""
+    traits = dict(shape)
+    if device.vendor == "cuda":
+        settings = [(32, 4, 2), (32, 8, 2), (16, 4, 2), (16, 8, 2), (8, 8, 2), (8, 8, 1), (8, 8, 0)]
+        if traits["paged"] or device.shared_memory < 128 << 10:
+            settings = [(16, 4, 2), (16, 8, 2), *settings[4:]]
+    elif device.warp_size == 64:
+        settings = [(32, 4, 0), (16, 4, 0), (16, 8, 0), (8, 8, 0)]
+    else:
+        settings = [(16, 4, 0), (16, 8, 0), (8, 8, 0)]
+    options = vendor_options(device)[0]
+    configs = [make_config(device, shape, *s, options) for s in [*settings, (8, 16, 0)]]
+    # An accumulator of more than 64 floats for each thread leaves too few registers.
+    block_m = configs[0].block_m
+    while block_m >= 16:
+        for config in configs:
+            if block_m * traits["head_dim"] <= 64 * config.num_warps * device.warp_size:
+                yield replace(config, block_m=block_m)
+        block_m //= 2
+
+
+def _programs_per_unit(device: Device, shape: Shape, config: Config, usage: resources.Usage) -> int:
+    traits = dict(shape)
+    tile_bytes = config.block_n * traits["head_dim"] * (4 if traits["cache"] == "16-bit" else 8)
+    ahead = config.num_stages // 2 if traits["paged"] else config.num_stages - 1
+    wanted = max(1, _BYTES_IN_FLIGHT // (tile_bytes * max(ahead, 1)))
+    resident = device.shared_memory // max(usage.shared, 1)
+    if device.vendor == "cuda" and usage.registers:
+        resident = min(resident, 65536 // (usage.registers * config.num_warps * 32))
+    return max(1, min(wanted, resident, 4))
+
+
+def _estimate(device: Device, when: Shape, shape: Shape, cases: Cases) -> Row:
+    for config in dict.fromkeys(_likely_settings(device, shape)):
+        usages = []
+        for case in cases:
+            usages.append(resources.measure(attention_job(*case, config), device))
+            if usages[-1].problem(device):
+                break
+        else:
+            programs = _programs_per_unit(device, shape, config, usages[0])
+            return Row(OP, when, replace(config, programs_per_unit=programs), None)
+    raise ValueError(f"{device}: no setting suits {when}; the last {usages[-1].problem(device)}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("targets", nargs="+")
+    targets = _env.parse_targets(" ".join(parser.parse_args().targets), "targets")
+
+    cases, shapes = defaultdict(list), {}
+    for workload, dress in coverage_cases():
+        shape = when = shape_of(validate(dress(workload.problem(META))))
+        if ("cache", "32-bit") in shape:  # Without matrix units, more rows in a tile gain nothing.
+            when = tuple(pair for pair in shape if pair[0] != "rows")
+        cases[when].append((workload, dress))
+        shapes[when] = shape
+    order = sorted(cases)
+
+    with pool.compilers(pool.default_workers()) as compilers:
+        for device in targets:
+            estimate = functools.partial(_estimate, device)
+            rows = list(
+                compilers.map(estimate, order, map(shapes.get, order), map(cases.get, order))
+            )
+            table.write(SHIPPED / f"{device.arch}.json", rows)
+            if device.arch in _DEFAULTS:
+                plain = [replace(row, config=replace(row.config, options=())) for row in rows]
+                table.write(SHIPPED / f"{_DEFAULTS[device.arch]}.json", plain)
+            print(f"{device}: {len(rows)} rows", flush=True)
+
+
+if __name__ == "__main__":
+    main()
