@@ -1,8 +1,8 @@
 """A hardware abstraction layer for PyTorch, with fast attention on whatever device is at hand."""
 
 from accel._accelerator import Accelerator
-from accel._detect import get_accelerator
 from accel._functional import attention, explain, merge
+from accel._get_accelerator import get_accelerator
 from accel.op_builder.backend import BackendError, FallbackWarning, Plan
 from accel.op_builder.builder import OpBuilder
 from accel.op_builder.splitk_attn import SplitKAttentionBuilder

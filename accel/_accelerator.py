@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from accel._device import Device, describe
+from accel._device import DEVICE_TYPES, Device, describe
 from accel.op_builder import triton_support
 from accel.op_builder.builder import OpBuilder
 from accel.op_builder.registry import find_builder
@@ -18,17 +18,16 @@ Index = int | None
 
 
 class _Traits(NamedTuple):
-    device_type: str
     communication_backend: str
     visibility_variable: str | None
     graph_class: str | None
 
 
 _TRAITS = {
-    "cuda": _Traits("cuda", "nccl", "CUDA_VISIBLE_DEVICES", "CUDAGraph"),
-    "rocm": _Traits("cuda", "nccl", "HIP_VISIBLE_DEVICES", "CUDAGraph"),
-    "xpu": _Traits("xpu", "xccl", "ZE_AFFINITY_MASK", "XPUGraph"),
-    "cpu": _Traits("cpu", "gloo", None, None),
+    "cuda": _Traits("nccl", "CUDA_VISIBLE_DEVICES", "CUDAGraph"),
+    "rocm": _Traits("nccl", "HIP_VISIBLE_DEVICES", "CUDAGraph"),
+    "xpu": _Traits("xccl", "ZE_AFFINITY_MASK", "XPUGraph"),
+    "cpu": _Traits("gloo", None, None),
 }
 
 
@@ -40,7 +39,7 @@ class Accelerator:
 
     def __init__(self, name: str, index: Index = None) -> None:
         self.name, self._index, self._traits = name, index, _TRAITS[name]
-        self._module: Any = torch.get_device_module(self._traits.device_type)
+        self._module: Any = torch.get_device_module(DEVICE_TYPES[self.name])
 
     def __repr__(self) -> str:
         return f"<accel {self.name} accelerator{'' if self._index is None else f' {self._index}'}>"
@@ -77,7 +76,7 @@ class Accelerator:
     def device_name(self, device_index: Index = None) -> str:
         """What torch calls the device, such as "cuda:0"."""
         index = self._or_own(device_index)
-        return self._traits.device_type + ("" if index is None else f":{index}")
+        return DEVICE_TYPES[self.name] + ("" if index is None else f":{index}")
 
     def product_name(self, device_index: Index = None) -> str:
         """What its maker calls it."""
@@ -99,7 +98,7 @@ class Accelerator:
         self._module.synchronize(self._or_own(device_index))
 
     def on_accelerator(self, tensor: torch.Tensor) -> bool:
-        return tensor.device.type == self._traits.device_type
+        return tensor.device.type == DEVICE_TYPES[self.name]
 
     def visible_devices_envs(self) -> list[str]:
         variable = self._traits.visibility_variable

@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 
-VENDORS = ("cuda", "rocm", "xpu", "cpu")
+DEVICE_TYPES = {"cuda": "cuda", "rocm": "cuda", "xpu": "xpu", "cpu": "cpu"}
+VENDORS = tuple(DEVICE_TYPES)
 
 # An Intel card's name may be generic, so its PCI device id decides.
 _INTEL_IDS = {
@@ -52,7 +53,7 @@ class Device:
 
 def vendor_of(device: torch.device) -> str:
     """The vendor behind a torch device. ROCm builds of torch call their GPUs "cuda"."""
-    if device.type not in ("cuda", "xpu", "cpu"):
+    if device.type not in DEVICE_TYPES.values():
         raise ValueError(f"device: expected a cuda, xpu or cpu device, got {device}")
     return "rocm" if device.type == "cuda" and torch.version.hip else device.type
 

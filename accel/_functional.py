@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, overload
 import torch
 from torch import Tensor
 
-from accel._detect import get_accelerator
+from accel._get_accelerator import get_accelerator
 from accel._problem import Problem
 from accel.op_builder.backend import Plan
 from accel.op_builder.splitk_attn import SplitKAttentionOp

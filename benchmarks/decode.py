@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 import accel
-from accel._timing import device_microseconds, distinct_problems, host_microseconds
+from accel._timing import Call, device_microseconds, distinct_problems, host_microseconds
 from accel._workload import Workload
 from benchmarks.cases import CASES
 from benchmarks.limit import read_microseconds
@@ -24,6 +24,17 @@ DEVICE = torch.device("cuda", 0)
 LIBRARIES = ("cudnn", "sdpa_flash", "flashinfer", "xformers")
 
 
+def _eager(calls: Mapping[str, Call]) -> dict[str, float]:
+    """The contenders take turns, so that the host's slow spells fall on all alike."""
+    times: dict[str, list[float]] = {name: [] for name in calls}
+    for _ in range(9):
+        for name, call in calls.items():
+            with settings(name):
+                times[name].append(host_microseconds(call, DEVICE, calls=200, repeats=1))
+    return {name: statistics.median(rounds) for name, rounds in times.items()}
+
+
+@torch.no_grad()
 def measure(
     workload: Workload, peers: Mapping[str, Contender], *, eager: bool = False
 ) -> dict[str, Any]:
@@ -36,7 +47,9 @@ def measure(
     plan = accel.explain(*first[:3], **first.options)
     assert plan.backend == "triton", plan
 
-    times, eager_times = {}, {}
+    # The first timing after an allocation runs slow, so it is not a contender's.
+    device_microseconds([first.k.sum], DEVICE, repeats=3)
+    times, first_calls = {}, {}
     for name, contender in {"accel": ours, **peers}.items():
         try:
             if (prepare := contender(workload, first)) is None:
@@ -49,15 +62,20 @@ def measure(
                 if not error < 1e-2:
                     raise ArithmeticError(f"the result is off by {error:.2g}")
                 times[name] = device_microseconds(calls, DEVICE)
-                if eager:
-                    eager_times[name] = host_microseconds(calls[0], DEVICE)
+            if eager:
+                first_calls[name] = calls[0]
         except Exception as failure:
             if name == "accel":
                 raise
             print(f"{name} failed on {workload}: {failure!r:.300}", file=sys.stderr)
     limit = read_microseconds(workload.cache_bytes, len(problems), DEVICE)
     torch.cuda.empty_cache()
-    return {"limit": limit, "graph": times, "eager": eager_times, "scratch": plan.scratch_bytes}
+    return {
+        "limit": limit,
+        "graph": times,
+        "eager": _eager(first_calls),
+        "scratch": plan.scratch_bytes,
+    }
 
 
 def best(times: Mapping[str, float], library: str = "") -> float | None:

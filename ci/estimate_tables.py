@@ -53,6 +53,8 @@ def _likely_settings(device: Device, shape: Shape) -> Iterator[Config]:
             if block_m * traits["head_dim"] <= 64 * config.num_warps * device.warp_size:
                 yield replace(config, block_m=block_m)
         block_m //= 2
+    for block_k in (64, 32):
+        yield from (replace(config, block_m=16, block_k=block_k) for config in configs)
 
 
 def _programs_per_unit(device: Device, shape: Shape, config: Config, usage: resources.Usage) -> int:

@@ -133,13 +133,22 @@ def cache_offsets(
 
 
 @triton.jit
+def load_elements(
+    base: tl.tensor, starts: tl.tensor, stride: tl.tensor, element: tl.tensor, WIDTH: tl.constexpr
+) -> tl.tensor:
+    """Part of a head vector from each of `starts`, padded with zeros."""
+    address = base + offset(element, stride) + starts
+    if WIDTH % element.shape[1] == 0:
+        return tl.load(address)
+    else:
+        return tl.load(address, element < WIDTH, other=0.0)
+
+
+@triton.jit
 def load_heads(
     base: tl.tensor, starts: tl.tensor, stride: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
 ) -> tl.tensor:
-    """A head vector from each of `starts`, padded with zeros."""
-    element = tl.arange(0, BLOCK)[None, :]
-    address = base + offset(element, stride) + starts
-    return tl.load(address) if WIDTH == BLOCK else tl.load(address, element < WIDTH, other=0.0)
+    return load_elements(base, starts, stride, tl.arange(0, BLOCK)[None, :], WIDTH)
 
 
 @triton.jit

@@ -93,6 +93,8 @@ class Variant:
     value_dim: int
     block_d: int
     block_dv: int
+    block_k: int
+    """The elements of a head in one product of queries and keys."""
     rows: int
     """The (query, head) pairs in a tile."""
     block_m: int

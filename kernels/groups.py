@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from accel._problem import Problem, Spec
+from accel._problem import RAGGED_FEATURES, Problem, Spec
 
 _CACHE_ELEMENTS = 1 << 26  # In a group, unless one sequence has more.
 
@@ -39,17 +39,9 @@ def _batches(spec: Spec, start: int, end: int, keys: int) -> Iterator[slice]:
 
 def sliced_groups(problem: Problem, spec: Spec) -> Iterator[Group]:
     """Reads the lengths on the host, and takes only the keys that some query can see."""
-    q_rows = _packed_ranges(problem.cu_seqlens_q) or [(0, spec.queries)] * spec.batch
-    k_rows = _packed_ranges(problem.cu_seqlens_k) or [(0, spec.slots)] * spec.batch
-    starts = [0] * spec.batch if problem.kv_starts is None else problem.kv_starts.tolist()
-    lengths = [None] * spec.batch if problem.kv_lens is None else problem.kv_lens.tolist()
-
     b = 0
-    for ((q_start, q_end), (row_start, row_end), start, length), run in groupby(
-        zip(q_rows, k_rows, starts, lengths, strict=True)
-    ):
-        length = row_end - row_start - start if length is None else length
-        queries, count = q_end - q_start, len(list(run))
+    for (q_start, q_end), row_start, start, length, count in _runs(problem, spec):
+        queries = q_end - q_start
         diagonal = length - queries if problem.align == "bottom_right" else 0
         first = 0 if spec.left is None else max(diagonal - spec.left, 0)
         end = length if spec.right is None else min(diagonal + queries + spec.right, length)
@@ -60,6 +52,21 @@ def sliced_groups(problem: Problem, spec: Spec) -> Iterator[Group]:
             k, v = (_slice_cache(c, problem.block_table, rows, slots) for c in problem[1:3])
             yield Group(rows, q, k, v, start + first, diagonal - first, None)
         b += count
+
+
+def _runs(problem: Problem, spec: Spec) -> Iterator[tuple[tuple[int, int], int, int, int, int]]:
+    """Consecutive sequences alike in their queries, row, start and length, and their number."""
+    if not spec.uses(*RAGGED_FEATURES):
+        yield (0, spec.queries), 0, 0, spec.slots, spec.batch
+        return
+    q_rows = _packed_ranges(problem.cu_seqlens_q) or [(0, spec.queries)] * spec.batch
+    k_rows = _packed_ranges(problem.cu_seqlens_k) or [(0, spec.slots)] * spec.batch
+    starts = [0] * spec.batch if problem.kv_starts is None else problem.kv_starts.tolist()
+    lengths = [None] * spec.batch if problem.kv_lens is None else problem.kv_lens.tolist()
+    for key, run in groupby(zip(q_rows, k_rows, starts, lengths, strict=True)):
+        queries, (row_start, row_end), start, length = key
+        length = row_end - row_start - start if length is None else length
+        yield queries, row_start, start, length, len(list(run))
 
 
 def _packed_ranges(offsets: Tensor | None) -> list[tuple[int, int]]:

@@ -7,6 +7,7 @@ from accel.kernels.addressing import (
     Rows,
     Sequence,
     cache_offsets,
+    load_elements,
     load_heads,
     load_sequence,
     query_offsets,
@@ -22,6 +23,20 @@ from accel.kernels.softmax import State, begin_tiles, end_tiles, fold_tile
 
 
 @triton.jit
+def _product_in_pieces(
+    call: Call, q_starts: tl.tensor, k_starts: tl.tensor, C: tl.constexpr
+) -> tl.tensor:
+    """For cards whose registers cannot hold a tile of whole heads."""
+    product = tl.full([C.block_m, C.block_n], 0.0, tl.float32)
+    for first in tl.range(0, C.head_dim, C.block_k, num_stages=1):
+        element = first + tl.arange(0, C.block_k)[None, :]
+        q = load_elements(call.ptr.q, q_starts, call.stride.q[3], element, C.head_dim)
+        k = load_elements(call.ptr.k, k_starts, call.stride.k[3], element, C.head_dim)
+        product = tl.dot(q, k.T, product, input_precision="ieee")
+    return product
+
+
+@triton.jit
 def _attend(
     call: Call,
     seq: Sequence,
@@ -32,15 +47,20 @@ def _attend(
     C: tl.constexpr,
 ) -> State:
     ptr, stride = call.ptr, call.stride
-    q = load_heads(ptr.q, query_offsets(call, seq, rows, C), stride.q[3], C.head_dim, C.block_d)
+    q_starts = query_offsets(call, seq, rows, C)
+    if C.block_k == C.block_d:
+        q = load_heads(ptr.q, q_starts, stride.q[3], C.head_dim, C.block_d)
     state = begin_tiles(C.block_m, C.block_n, C.block_dv)
     for first in range(start, end, C.block_n):
         keys = first + tl.arange(0, C.block_n)
         # Past the end, the last key is read again and hidden. That is cheaper than a masked load.
         k_starts, v_starts = cache_offsets(call, seq, kv_head, tl.minimum(keys, end - 1), C)
-        k = load_heads(ptr.k, k_starts, stride.k[3], C.head_dim, C.block_d)
+        if C.block_k == C.block_d:
+            k = load_heads(ptr.k, k_starts, stride.k[3], C.head_dim, C.block_d)
+            product = tl.dot(q, k.T, input_precision="ieee")
+        else:
+            product = _product_in_pieces(call, q_starts, k_starts, C)
         v = load_heads(ptr.v, v_starts, stride.v[3], C.value_dim, C.block_dv)
-        product = tl.dot(q, k.T, input_precision="ieee")
         state = fold_tile(state, score_tile(call, seq, rows, keys, end, product, C), v)
     return end_tiles(state)
 

@@ -8,7 +8,7 @@ from accel.kernels.arguments import Grid
 
 _MIN_KEYS_PER_LANE = 64
 _SHORT_KEYS = 1024
-_MERGE_KEYS = 320  # Untidy splits cost a lane about as long as this many more keys.
+_MERGE_KEYS = 448  # Untidy splits cost a lane about as long as this many more keys.
 
 
 def cdiv(a: int, b: int) -> int:

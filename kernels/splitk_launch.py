@@ -74,6 +74,7 @@ class SplitK:
 
 def _variant(problem: Problem, spec: Spec, config: Config) -> Variant:
     rows = min(next_power_of_2(wanted_rows(spec)), config.block_m)
+    block_d = max(MIN_TILE, next_power_of_2(spec.head_dim))
     block_dv = max(MIN_TILE, next_power_of_2(spec.value_dim))
     item_units = cdiv(spec.slots, config.block_n) + 1
     most_units = (spec.batch + 1) * cdiv(spec.queries * spec.group, rows) * item_units
@@ -86,8 +87,9 @@ def _variant(problem: Problem, spec: Spec, config: Config) -> Variant:
         group=spec.group,
         head_dim=spec.head_dim,
         value_dim=spec.value_dim,
-        block_d=max(MIN_TILE, next_power_of_2(spec.head_dim)),
+        block_d=block_d,
         block_dv=block_dv,
+        block_k=min(block_d, config.block_k),
         rows=rows,
         block_m=max(MIN_TILE, rows),
         block_n=config.block_n,

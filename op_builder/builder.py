@@ -11,7 +11,8 @@ from typing import Any, ClassVar
 import torch
 
 from accel import _env
-from accel._device import Device, describe
+from accel._detect import detect
+from accel._device import DEVICE_TYPES, Device, describe
 from accel._workload import Workload
 from accel.op_builder import triton_support
 from accel.op_builder.backend import announce_fallback
@@ -55,10 +56,7 @@ class OpBuilder(abc.ABC):
 
     @property
     def _device(self) -> Device:
-        if self._given_device is not None:
-            return self._given_device
-        current = torch.accelerator.current_accelerator(check_available=True)
-        return describe(current if current and current.type in ("cuda", "xpu") else _CPU)
+        return self._given_device or describe(torch.device(DEVICE_TYPES[detect()[0]]))
 
     def absolute_name(self) -> str:
         return f"accel.op_builder.{self.NAME}"
@@ -121,6 +119,3 @@ class OpBuilder(abc.ABC):
     @abc.abstractmethod
     def _checks(self) -> list[Check]:
         """What `accel selftest` runs."""
-
-
-_CPU = torch.device("cpu")

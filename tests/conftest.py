@@ -7,7 +7,7 @@ for variable in [name for name in os.environ if name.startswith(("ACCEL_", "DS_"
     del os.environ[variable]
 os.environ["ACCEL_TUNING_DIR"] = os.path.join(os.path.dirname(__file__), "no-user-tables")
 
-from tests.harness import BACKENDS, DEVICE, Harness  # noqa: E402
+from tests.harness import BACKENDS, DECODE, DEVICE, Harness  # noqa: E402
 
 if DEVICE.type == "cpu":
     os.environ["TRITON_INTERPRET"] = "1"
@@ -44,3 +44,40 @@ def each(request):
 @pytest.fixture(scope="session")
 def triton():
     return Harness("triton")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quick_interpreter():
+    """The interpreter patches the language again for each helper that a kernel calls.
+
+    That is most of its time here, and once for each launch and Python module does the same.
+    """
+    if DEVICE.type != "cpu":
+        yield
+        return
+    from triton.runtime import interpreter
+
+    patch_language, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, {}
+
+    def patch_once(function):
+        if function.__module__ not in patched:
+            patched[function.__module__] = patch_language(function)
+        return patched[function.__module__]
+
+    def launch_afresh(*args, **kwargs):
+        patched.clear()
+        return launch(*args, **kwargs)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(interpreter, "_patch_lang", patch_once)
+        patch.setattr(interpreter.GridExecutor, "__call__", launch_afresh)
+        yield
+
+
+@pytest.fixture
+def forgetful(monkeypatch):
+    """As in a new process: no plans made, and no warnings given."""
+    monkeypatch.setattr(DECODE, "_plans", {})
+    monkeypatch.setattr(DECODE, "_latest", {})
+    monkeypatch.setattr("accel.op_builder.backend._warned", set())
+    monkeypatch.setattr("accel.op_builder.builder._loaded", {})

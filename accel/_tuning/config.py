@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 MIN_TILE = 16
+WHOLE_HEAD = 1024
 
 
 @dataclass(frozen=True)
@@ -18,7 +19,9 @@ class Config:
     programs_per_unit: int
     """The most programs to launch for each compute unit."""
     options: tuple[tuple[str, int | str | bool], ...] = ()
-    """The vendor's own Triton options."""
+    """The vendor's own options."""
+    block_k: int = WHOLE_HEAD
+    """The most elements of a head in one product. Fewer need fewer registers."""
 
     def smaller(self) -> Config | None:
         """The next setting to try when this one overflows shared memory."""
@@ -36,7 +39,8 @@ class Config:
 
     def __str__(self) -> str:
         options = "".join(f", {name}={value}" for name, value in self.options)
+        pieces = "" if self.block_k == WHOLE_HEAD else f"x{self.block_k}"
         return (
-            f"{self.block_m}x{self.block_n}, {self.num_warps} warps, {self.num_stages} stages, "
+            f"{self.block_m}x{self.block_n}{pieces}, {self.num_warps} warps, {self.num_stages} stages, "
             f"{self.programs_per_unit} per compute unit{options}"
         )

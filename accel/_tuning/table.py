@@ -11,7 +11,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from accel._tuning.config import Config
+from accel._tuning.config import WHOLE_HEAD, Config
 
 VERSION = 1
 
@@ -33,6 +33,7 @@ _SETTINGS: Mapping[str, Collection[Any]] = {
     "num_stages": range(1, 10),
     "programs_per_unit": range(1, 33),
 }
+_OPTIONAL_SETTINGS: Mapping[str, Collection[Any]] = {"block_k": (32, 64, 128, 256)}
 VENDOR_OPTIONS: Mapping[str, Mapping[str, Collection[Any]]] = {
     "cuda": {"launch_pdl": (False, True), "prefetch": (False, True), "maxnreg": range(32, 256)},
     "rocm": {"waves_per_eu": range(9), "matrix_instr_nonkdim": (0, 16, 32), "kpack": (1, 2)},
@@ -106,6 +107,8 @@ def check_writable(path: Path) -> None:
 
 def _as_json(row: Row) -> dict[str, Any]:
     config = asdict(row.config) | {"options": dict(row.config.options)}
+    if row.config.block_k == WHOLE_HEAD:
+        del config["block_k"]
     entry: dict[str, Any] = {"op": row.op, "when": dict(row.when), "config": config}
     if row.measured is None:
         return entry | {"origin": "estimated"}
@@ -125,10 +128,10 @@ def _row(where: str, entry: Any, vendor: str, source: str) -> Row:
 
     # A row must name its cache, so that it never applies to a format that is added later.
     when = _choices(f"{where}.when", entry["when"], SHAPES[entry["op"]], ("cache",))
-    _check_object(f"{where}.config", entry["config"], _SETTINGS, ("options",))
+    _check_object(f"{where}.config", entry["config"], _SETTINGS, (*_OPTIONAL_SETTINGS, "options"))
     settings = dict(entry["config"])
     options = settings.pop("options", {})
-    _choices(f"{where}.config", settings, _SETTINGS, _SETTINGS)
+    _choices(f"{where}.config", settings, {**_SETTINGS, **_OPTIONAL_SETTINGS}, _SETTINGS)
     config = Config(
         **settings, options=_choices(f"{where}.config.options", options, VENDOR_OPTIONS[vendor], ())
     )

@@ -1,0 +1,44 @@
+"""Hands out the accelerators."""
+
+from __future__ import annotations
+
+import functools
+
+import torch
+
+from accel._accelerator import Accelerator
+from accel._cpu import CpuAccelerator
+from accel._detect import detect, visible_count
+from accel._device import VENDORS, vendor_of
+
+
+def get_accelerator(device: torch.device | str | int | None = None) -> Accelerator:
+    """The accelerator of `device`, or this process's best: CUDA or ROCm, then XPU, then the CPU.
+
+    `device` is a torch device, its name, an accelerator's name, or an index of the best.
+    """
+    if device is None or type(device) is int:
+        name, index = detect()[0], device
+    elif device == "rocm":
+        name, index = "rocm", None
+    elif isinstance(device, (str, torch.device)):
+        try:
+            device = torch.device(device)
+        except RuntimeError:
+            choices = ", ".join(VENDORS)
+            raise ValueError(f"device: expected one of {choices}, got {device!r}") from None
+        name, index = vendor_of(device), device.index
+    else:
+        raise TypeError(f"device: expected a device, a str or an int, got {type(device).__name__}")
+
+    if name == "cpu":
+        return _accelerator(name, None)
+    count = visible_count(name)
+    if not 0 <= (index or 0) < count:
+        raise ValueError(f"device: got {device}, but torch sees {count} {name} devices")
+    return _accelerator(name, index)
+
+
+@functools.cache
+def _accelerator(name: str, index: int | None) -> Accelerator:
+    return CpuAccelerator() if name == "cpu" else Accelerator(name, index)

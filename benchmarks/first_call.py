@@ -1,0 +1,30 @@
+"""The first call of a process, with Triton's cache as it stands: its time, and what it compiled."""
+
+import time
+
+import torch
+
+import accel
+from benchmarks.cases import CASES
+
+
+def main() -> None:
+    accelerator = accel.get_accelerator()
+    problem = CASES["b1_1k"].problem(accelerator.device())
+    accelerator.synchronize()
+    start = time.perf_counter()
+    import triton  # Importing it is part of the first call.
+
+    hits: list[bool] = []
+    triton.knobs.compilation.listener = lambda *, cache_hit, **_: hits.append(cache_hit)
+    with torch.no_grad():
+        accel.attention(*problem[:3], **problem.options, backend="triton")
+    accelerator.synchronize()
+    seconds = time.perf_counter() - start
+    print(
+        f"{seconds:.2f} s; {hits.count(False)} kernels compiled, {hits.count(True)} from the cache"
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,174 @@
+"""The grid, the kernel variants and the sharing of work."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+import accel
+from accel._device import TARGETS, describe
+from accel._tuning.config import Config
+from accel._validate import validate
+from accel._workload import Workload
+from accel.op_builder.triton_backend import fitted
+from tests import oracle
+from tests.harness import DEVICE, assert_matches, ints, python, qkv
+
+H100 = TARGETS["sm90"]
+CONFIG = Config(16, 64, 4, 3, 1)
+
+
+def lowered(workload, config=CONFIG, **options):
+    from accel.kernels.splitk_launch import SplitK
+
+    problem = workload.problem("meta")._replace(**options)
+    return SplitK(problem, validate(problem), H100, config)
+
+
+@pytest.mark.parametrize("page_size", [0, 16])
+def test_lengths_and_batch_sizes_share_one_kernel(page_size):
+    lengths = [1, 2, 15, 16, 17, 64, 255, 256, 1000, 2048, 100_000]
+    workloads = [Workload((n,) * b, page_size=page_size) for n in lengths for b in (1, 2, 16, 33)]
+    assert len({lowered(workload).kernel for workload in workloads}) == 1
+
+
+def test_scratch_does_not_grow_with_capacity_or_batch():
+    sizes = {
+        lowered(Workload((n,) * b)).scratch_floats for n in (1 << 13, 1 << 20) for b in (1, 512)
+    }
+    assert len(sizes) == 1
+    assert 0 < 4 * sizes.pop() < 1 << 20
+
+
+@pytest.mark.parametrize(
+    ("batch", "keys", "lanes"),
+    [
+        (1, 64, 1),
+        (1, 8192, 16),
+        (3, 1024, 15),
+        (9, 1024, 9),
+        (9, 6000, 16),
+        (64, 4096, 16),
+        (256, 256, 32),
+    ],
+)
+def test_the_rule_for_lanes(batch, keys, lanes):
+    assert lowered(Workload((keys,) * batch)).grid.lanes == lanes
+
+
+def test_a_window_is_split_by_its_own_size():
+    assert lowered(Workload((100_000,)), window=(127, 0)).grid.lanes == 2
+
+
+def test_forced_splits():
+    assert lowered(Workload((4096,) * 3), num_splits=5).grid == (15, 5)
+    assert lowered(Workload((4096,) * 3), num_splits=1).scratch_floats == 0
+
+
+def test_64_bit_units_and_strides(triton, monkeypatch):
+    from accel.kernels import splitk_launch
+
+    assert lowered(Workload((1 << 22,) * 2)).variant.wide
+    choose = splitk_launch._variant
+    monkeypatch.setattr(splitk_launch, "_variant", lambda *x: replace(choose(*x), wide=True))
+    tensors, lens = qkv(batch=3, queries=20, keys=300), ints([300, 0, 41])
+    assert_matches(
+        triton.unchecked(*tensors, kv_lens=lens), oracle.attention(*tensors, kv_lens=lens)[0]
+    )
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize(
+    ("lens", "window"), [([2000] + [20] * 7, None), ([2000] * 3, None), ([2000, 1500], (300, 0))]
+)
+def test_programs_get_equal_shares_and_skip_what_they_cannot_see(triton, monkeypatch, lens, window):
+    from triton.runtime.interpreter import InterpreterBuilder
+
+    dots, dot = {}, InterpreterBuilder.create_dot
+
+    def counted(builder, *args):
+        dots[builder.grid_idx] = dots.get(builder.grid_idx, 0) + 1
+        return dot(builder, *args)
+
+    monkeypatch.setattr(InterpreterBuilder, "create_dot", counted)
+    tensors = qkv(len(lens), keys=2000, heads=1, kv_heads=1, dim=128, dtype=torch.float16)
+    options = {"kv_lens": ints(lens), "window": window}
+    triton.check(*tensors, **options)
+
+    tile = accel.explain(*tensors, **options, backend="triton").tiles.block_n
+    tiles = sum(-(-min(n, window[0] + 1 if window else n) // tile) for n in lens)
+    assert sum(dots.values()) == 2 * tiles
+    assert len(dots) >= 8
+    assert max(dots.values()) / 2 <= (tiles + len(lens)) / len(dots) + 1
+
+
+@pytest.mark.parametrize("limit", [101376, 65536])
+def test_tiles_shrink_to_fit_the_card(limit):
+    python(
+        """
+        import sys
+        from dataclasses import replace
+        from accel._device import TARGETS
+        from accel._tuning.config import Config
+        from accel._validate import validate
+        from accel._workload import Workload
+        from accel.op_builder.triton_backend import fitted
+
+        card = replace(TARGETS["sm86"], shared_memory=int(sys.argv[1]))
+        problem, config = Workload((64,), head_dim=256).problem("meta"), Config(16, 64, 4, 3, 1)
+        launch = fitted(problem, validate(problem), card, config)
+        assert launch.config != config
+        assert launch.kernel.binary(card, problem.q.device).metadata.shared <= card.shared_memory
+        """,
+        limit,
+        env={"TRITON_INTERPRET": None},
+    )
+
+
+@pytest.mark.gpu
+def test_a_shrunken_tile_is_right():
+    problem = Workload((999, 5), head_dim=256).problem(DEVICE)
+    launch = fitted(
+        problem, validate(problem), replace(describe(DEVICE), shared_memory=65536), CONFIG
+    )
+    assert launch.config != CONFIG
+    assert_matches(launch.bind()(problem)[0], oracle.attention(*problem[:3], **problem.options)[0])
+
+
+def test_when_no_tile_fits_the_backend_says_so(monkeypatch):
+    monkeypatch.setattr("accel.kernels.launch.Kernel.fits", lambda *_: False)
+    problem = Workload((64,)).problem("meta")
+    with pytest.raises(accel.BackendError, match="no tile fits in 232448 bytes"):
+        fitted(problem, validate(problem), H100, CONFIG)
+
+
+def test_our_launch_passes_what_tritons_own_does():
+    """The call path skips `binary[grid]`, so this holds it to each release's calling convention."""
+    python(
+        """
+        import torch
+        from accel._device import TARGETS
+        from accel.kernels import launch, merge
+
+        kernel, calls = merge.declare(torch.float16, torch.float32, 64), []
+        binary = kernel.binary(TARGETS["sm80"], torch.device("meta"))
+        binary.module, binary.function = "loaded", 123
+        # Triton 3.4 has `run` as a plain attribute.
+        vars(binary).update(dict.fromkeys(("run", "_run"), lambda *args: calls.append(args)))
+        launch._load = lambda *_: binary
+        tensors = [torch.empty(1)] * 4
+        kernel.bind(torch.device("cpu"), 7, 1, 2)(99, tensors)
+        binary[7, 1, 1]((tensors[0].data_ptr(),) * 4, 1, 2, stream=99)
+        ours, theirs = (call[:6] + call[9:] for call in calls)  # Between are the profiler's hooks.
+        assert ours == theirs, calls
+        """,
+        env={"TRITON_INTERPRET": None},
+    )
+
+
+@pytest.mark.parametrize("dim", [128, 72])
+def test_heads_multiplied_in_pieces(dim):
+    problem = Workload((99, 5), 4, 2, dim, torch.float16, page_size=16).problem(DEVICE)
+    launch = fitted(problem, validate(problem), H100, replace(CONFIG, block_k=32))
+    assert launch.variant.block_k == 32
+    assert_matches(launch.bind()(problem)[0], oracle.attention(*problem[:3], **problem.options)[0])
