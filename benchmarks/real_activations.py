@@ -38,9 +38,8 @@ def main() -> int:
                 )
                 own, plain = (float((out - exact).abs().max()) for out in outs)
                 ratios.append(own / plain)
-                print(
-                    f"| {layer} | {dtype} | {queries} | {own:.1e} | {plain:.1e} | {ratios[-1]:.2f} |"
-                )
+                figures = f"{own:.1e} | {plain:.1e} | {ratios[-1]:.2f}"
+                print(f"| {layer} | {dtype} | {queries} | {figures} |")
     print(f"largest ratio: {max(ratios):.2f}")
     return int(not all(ratio <= 2 for ratio in ratios))
 

@@ -133,22 +133,21 @@ def cache_offsets(
 
 
 @triton.jit
-def load_elements(
-    base: tl.tensor, starts: tl.tensor, stride: tl.tensor, element: tl.tensor, WIDTH: tl.constexpr
+def load_heads(
+    base: tl.tensor,
+    starts: tl.tensor,
+    stride: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    first: tl.tensor = 0,
 ) -> tl.tensor:
-    """Part of a head vector from each of `starts`, padded with zeros."""
+    """`BLOCK` elements of the head vector at each of `starts`, padded with zeros."""
+    element = first + tl.arange(0, BLOCK)[None, :]
     address = base + offset(element, stride) + starts
-    if WIDTH % element.shape[1] == 0:
+    if WIDTH % BLOCK == 0:
         return tl.load(address)
     else:
         return tl.load(address, element < WIDTH, other=0.0)
-
-
-@triton.jit
-def load_heads(
-    base: tl.tensor, starts: tl.tensor, stride: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
-) -> tl.tensor:
-    return load_elements(base, starts, stride, tl.arange(0, BLOCK)[None, :], WIDTH)
 
 
 @triton.jit

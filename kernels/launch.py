@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import math
 import os
 import tempfile
 import threading
@@ -133,7 +134,7 @@ class Runtime:
     """What a launch asks of torch about a device, looked up once."""
 
     def __init__(self, device: torch.device) -> None:
-        self._index, self._module = device.index, torch.get_device_module(device.type)
+        self._device, self._module = device, torch.get_device_module(device.type)
         self.is_capturing: Callable[[], bool] = getattr(
             self._module, "is_current_stream_capturing", lambda: False
         )
@@ -142,9 +143,18 @@ class Runtime:
             raw_stream = triton.runtime.driver.active.get_current_stream
             self.current_stream = functools.partial(raw_stream, device.index)
 
+    def allocator(self, shape: Sequence[int], dtype: torch.dtype) -> Callable[[], torch.Tensor]:
+        """Makes empty, contiguous tensors, while this device is the current one."""
+        strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+        # Compiled code's way round the dispatcher takes a third of the time. It is private.
+        guards = getattr(getattr(torch._C, "_dynamo", None), "guards", None)
+        if direct := getattr(guards, f"_empty_strided_{self._device.type}", None):
+            return functools.partial(direct, tuple(shape), strides, dtype)
+        return functools.partial(torch.empty, shape, dtype=dtype, device=self._device)
+
     def guarded(self, function: Callable[[A], R]) -> Callable[[A], R]:
         """`function`, run with this device as the current one."""
-        index, module = self._index, self._module
+        index, module = self._device.index, self._module
         if module.device_count() == 1:
             return function
 

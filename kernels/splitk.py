@@ -7,7 +7,6 @@ from accel.kernels.addressing import (
     Rows,
     Sequence,
     cache_offsets,
-    load_elements,
     load_heads,
     load_sequence,
     query_offsets,
@@ -29,9 +28,8 @@ def _product_in_pieces(
     """For cards whose registers cannot hold a tile of whole heads."""
     product = tl.full([C.block_m, C.block_n], 0.0, tl.float32)
     for first in tl.range(0, C.head_dim, C.block_k, num_stages=1):
-        element = first + tl.arange(0, C.block_k)[None, :]
-        q = load_elements(call.ptr.q, q_starts, call.stride.q[3], element, C.head_dim)
-        k = load_elements(call.ptr.k, k_starts, call.stride.k[3], element, C.head_dim)
+        q = load_heads(call.ptr.q, q_starts, call.stride.q[3], C.head_dim, C.block_k, first)
+        k = load_heads(call.ptr.k, k_starts, call.stride.k[3], C.head_dim, C.block_k, first)
         product = tl.dot(q, k.T, product, input_precision="ieee")
     return product
 
@@ -98,17 +96,21 @@ def splitk_attention(
             end = tl.minimum(stop - item_start, extent.item_units).to(tl.int32)
             unit = item_start + end
 
+            # Found now, while the first keys are on their way, rather than after the last.
+            first_lane, members = lane, tl.full([], 1, tl.int32)
+            if end - start < extent.item_units:
+                first_lane = lane_of(line, item_start)
+                members = lane_of(line, item_start + extent.item_units - 1) - first_lane + 1
+
             rows = tile_rows(seq, kv_head, q_tile, C.block_m, C)
             first_key, end_key = key_range(call, seq, extent, q_tile, start, end, C)
             state = _attend(call, seq, rows, kv_head, first_key, end_key, C)
             if C.prefetch and unit < stop:
                 prefetch_tile(call, b + 1, kv_head, tl.zeros_like(b), C)
 
-            if end - start == extent.item_units:
+            if members == 1:
                 store_result(call, seq, rows, state, C)
             else:
-                first_lane = lane_of(line, item_start)
-                members = lane_of(line, item_start + extent.item_units - 1) - first_lane + 1
                 # An item owns two slots for each boundary between its lanes.
                 slots = 2 * (kv_head * line.lanes + first_lane)
                 own_rows = tile_rows(seq, kv_head, q_tile, C.rows, C)

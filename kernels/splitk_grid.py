@@ -49,17 +49,19 @@ def choose_grid(
         return Grid(items * splits, splits)
 
     programs = compute_units * config.programs_per_unit
-    # Alone on its compute unit, a program leaves memory idle while it starts each short item.
-    if (
-        config.programs_per_unit == 1
-        and keys <= _SHORT_KEYS
-        and items * spec.kv_heads >= 3 * programs
-    ):
+    # Alone on its compute unit, a program leaves memory idle while it starts each of many items.
+    # That matters if they are short, and a page table's width does not say.
+    may_be_short = keys <= _SHORT_KEYS or spec.page_size > 0
+    if config.programs_per_unit == 1 and may_be_short and items * spec.kv_heads >= 2 * programs:
         programs *= 2
     lanes = max(1, min(programs // spec.kv_heads, items * cdiv(key_tiles, min_share(config))))
 
     # If lanes end where items do, even batches need less merging, or none. That is worth a few.
-    tidy = lanes // items * items if items <= lanes else cdiv(items, cdiv(items, lanes))
+    if items <= lanes:
+        splits = lanes // items
+        tidy = items * (splits if splits < 32 else splits - splits % 8)  # Whole groups to merge.
+    else:
+        tidy = cdiv(items, cdiv(items, lanes))
     extra_keys = items * keys / tidy - items * keys / lanes
     is_worth_it = tidy >= 0.95 * lanes or extra_keys <= _MERGE_KEYS
     return Grid(tidy if is_worth_it and (items % tidy == 0 or tidy % items == 0) else lanes, None)

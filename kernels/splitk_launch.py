@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -32,6 +33,7 @@ class SplitK:
     """The kernel and grid for every call with the layout and options of `problem`."""
 
     def __init__(self, problem: Problem, spec: Spec, device: Device, config: Config) -> None:
+        config = _adapted(config, problem, device)
         self.config, self._problem, self._spec = config, problem, spec
         self.variant = _variant(problem, spec, config)
         self.grid = choose_grid(
@@ -48,19 +50,17 @@ class SplitK:
     def bind(self) -> Callable[[Problem], Result]:
         """The call path. It keeps no reference to any of the caller's tensors."""
         problem, spec, floats = self._problem, self._spec, self.scratch_floats
-        device, out_shape = problem.q.device, spec.out_shape
-        is_like_q = problem.q.shape == out_shape and problem.q.is_contiguous()  # A faster call.
-        lse_shape = spec.lse_shape if problem.return_lse else None
+        device, return_lse = problem.q.device, problem.return_lse
         programs = self.grid.lanes * spec.kv_heads if problem.q.numel() else 0
         counters = floats // self.variant.partial_size
         scalars = self._strides, _sizes(problem, spec), _terms(problem, spec), self.grid
         launch = self.kernel.bind(device, programs, *scalars, self.variant)
         runtime = Runtime(device)
+        new_out = runtime.allocator(spec.out_shape, spec.dtype)
+        new_lse = runtime.allocator(spec.lse_shape, torch.float32)
 
         def run(problem: Problem) -> Result:
-            q = problem.q
-            out = torch.empty_like(q) if is_like_q else q.new_empty(out_shape)
-            lse = q.new_empty(lse_shape, dtype=torch.float32) if lse_shape else None
+            out, lse = new_out(), new_lse() if return_lse else None
             stream = runtime.current_stream()
             if runtime.is_capturing():
                 scratch = workspace.for_capture(device, floats, counters)
@@ -70,6 +70,16 @@ class SplitK:
             return out, lse
 
         return runtime.guarded(run)
+
+
+def _adapted(config: Config, problem: Problem, device: Device) -> Config:
+    """A table's rows are for aligned caches with no bias. Either needs more registers."""
+    if min(_vector(problem.k), _vector(problem.v)) == 1:
+        config = replace(config, block_n=max(MIN_TILE, config.block_n // 2))
+    if problem.bias is not None and device.vendor == "cuda" and config.num_warps <= 8:
+        # Left alone, ptxas may spill a few in order to fit one more program on the unit.
+        config = replace(config, options=tuple(({"maxnreg": 255} | dict(config.options)).items()))
+    return config
 
 
 def _variant(problem: Problem, spec: Spec, config: Config) -> Variant:

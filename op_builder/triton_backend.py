@@ -78,5 +78,5 @@ class TritonBackend(Backend):
 
         notes = [f"{launch.grid.lanes} lanes for each of {spec.kv_heads} KV heads"]
         if launch.config != row.config:
-            notes.append(f"shrunk from {row.config} to fit shared memory")
+            notes.append(f"to fit registers and shared memory, the row's {row.config} was adapted")
         return Plan(self.name, run, {}, launch.config, row, 4 * launch.scratch_floats, notes)

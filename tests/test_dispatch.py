@@ -95,7 +95,7 @@ def test_a_missing_or_broken_triton_leaves_the_fall_back(tmp_path, stub, reason)
         """,
         tmp_path,
     )
-    assert done.stderr.count("FallbackWarning") == 1
+    assert done.stderr.count("FallbackWarning: ") == 1
     assert reason in done.stderr
 
 
