@@ -1,3 +1,4 @@
+import importlib.util
 import os
 
 import pytest
@@ -52,7 +53,7 @@ def quick_interpreter():
 
     That is most of its time here, and once for each launch and Python module does the same.
     """
-    if DEVICE.type != "cpu":
+    if DEVICE.type != "cpu" or not importlib.util.find_spec("triton"):
         yield
         return
     from triton.runtime import interpreter

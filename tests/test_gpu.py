@@ -179,3 +179,16 @@ def test_tensors_on_another_gpu():
     q, k, v = (x.to(torch.device(DEVICE.type, 1)) for x in qkv(keys=900))
     assert_matches(accel.attention(q, k, v), oracle.attention(q, k, v)[0])
     assert runtime.current_device() == 0
+
+
+def test_without_a_c_compiler_it_warns_once_and_falls_back(tmp_path):
+    code = """
+        import torch, accel
+        x = torch.ones(1, 2, 1, 16, device=accel.get_accelerator().device())
+        for keys in (x, x[:, :1]):
+            assert torch.allclose(accel.attention(x, keys, keys), x)
+    """
+    bare = {"PATH": tmp_path, "CC": None, "TRITON_CACHE_DIR": tmp_path}
+    warnings = python(code, env=bare).stderr
+    assert warnings.count("FallbackWarning: ") == 1
+    assert "Triton needs a C compiler" in warnings

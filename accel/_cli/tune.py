@@ -79,7 +79,7 @@ def _classes(arguments: argparse.Namespace, facts: Device) -> dict[Shape, list[W
 def _saved_rows(path: Path, facts: Device) -> list[Row]:
     try:
         return table.read(path, facts.vendor, str(path))
-    except FileNotFoundError:
+    except (FileNotFoundError, NotADirectoryError):
         return []
     except table.TableError as error:
         raise ValueError(f"{path} is left as it is; mend or move it. {error}") from None

@@ -41,6 +41,6 @@ class Config:
         options = "".join(f", {name}={value}" for name, value in self.options)
         pieces = "" if self.block_k == WHOLE_HEAD else f"x{self.block_k}"
         return (
-            f"{self.block_m}x{self.block_n}{pieces}, {self.num_warps} warps, {self.num_stages} stages, "
-            f"{self.programs_per_unit} per compute unit{options}"
+            f"{self.block_m}x{self.block_n}{pieces}, {self.num_warps} warps, "
+            f"{self.num_stages} stages, {self.programs_per_unit} per compute unit{options}"
         )

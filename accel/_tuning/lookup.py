@@ -50,7 +50,7 @@ def _find_row(path: Path, device: Device, op: str, shape: Shape) -> Row:
 def _user_rows(path: Path, vendor: str) -> list[Row]:
     try:
         return table.read(path, vendor, f"user's table {path}")
-    except FileNotFoundError:
+    except (FileNotFoundError, NotADirectoryError):
         return []
     except (OSError, table.TableError) as error:
         warnings.warn(f"Ignoring the tuning table {path}: {error}", stacklevel=1)

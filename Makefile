@@ -1,0 +1,22 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint matrix environment
+
+demo: environment
+	$(BIN)/accel bench
+
+test: environment
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8
+
+lint: environment
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+matrix:
+	$(PYTHON) -m ci.run_matrix
+
+environment:
+	@$(PYTHON) -m ci.environment $(VENV)

@@ -1,0 +1,120 @@
+"""`accel tune`, with real kernels on tiny caches and a clock that the test controls."""
+
+import contextlib
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from accel._cli import main, search, tune
+from accel._device import TARGETS
+from accel._tuning import table
+from accel._tuning.config import Config
+from accel._tuning.lookup import find_row, user_table
+
+CARD = replace(TARGETS["sm86"], arch="sm87", name="Test card", compute_units=2)
+SLOW, FAST = Config(16, 16, 4, 1, 2), Config(16, 32, 4, 1, 2)
+ARGUMENTS = ["tune", "--batch", "1", "--keys", "40"]
+
+
+@pytest.fixture
+def bench(tmp_path, monkeypatch):
+    """Two classes to tune. FAST is the fastest, at three programs for each unit."""
+    state = SimpleNamespace(config=None, wrong=None, on_timing=lambda: None)
+    bind = search.Search._bind
+
+    def watched_bind(self, problem, config):
+        state.config, run = config, bind(self, problem, config)
+        is_wrong = replace(config, programs_per_unit=2) == state.wrong
+        return (lambda p: (run(p)[0] * 1.1, None)) if is_wrong else run
+
+    def clock(*_):
+        state.on_timing()
+        base = {FAST: 1, SLOW: 10}.get(replace(state.config, programs_per_unit=2), 100)
+        return base + abs(state.config.programs_per_unit - 3)
+
+    def workload(_, **options):
+        return tune_workload((), 2, 1, dtype=torch.float16, **options)
+
+    tune_workload = tune.Workload
+    monkeypatch.setenv("ACCEL_TUNING_DIR", str(tmp_path))
+    monkeypatch.setattr(tune, "Workload", workload)
+    monkeypatch.setattr(tune, "_STANDARD", ((16, 1),))
+    monkeypatch.setattr(tune, "describe", lambda _: CARD)
+    monkeypatch.setattr(tune, "candidates", lambda *_: [SLOW, FAST])
+    monkeypatch.setattr(tune.triton_support, "cannot_compile", lambda _: [])
+    monkeypatch.setattr(
+        tune.pool, "compilers", lambda _: contextlib.nullcontext(ThreadPoolExecutor())
+    )
+    monkeypatch.setattr(tune.pool, "compile_job", lambda *_: None)
+    monkeypatch.setattr(search, "distinct_problems", lambda w, device: [w.problem(device)])
+    monkeypatch.setattr(search, "device_microseconds", clock)
+    monkeypatch.setattr(search.Search, "_bind", watched_bind)
+    return state
+
+
+def saved():
+    return table.read(user_table(CARD), "cuda", "")
+
+
+def test_the_fastest_is_saved_beside_the_users_other_rows(bench):
+    own = table.Row("splitk_attn", (("cache", "16-bit"),), SLOW, None)
+    table.write(user_table(CARD), [own])
+    assert main(ARGUMENTS) == 0
+    *rows, kept = saved()
+    assert kept == own
+    assert [row.config for row in rows] == [replace(FAST, programs_per_unit=3)] * 2
+    assert rows[0].measured[0] == "Test card"
+
+
+def test_a_new_process_would_use_what_was_saved(bench, tmp_path, monkeypatch):
+    assert main(ARGUMENTS) == 0
+    row = saved()[0]
+    moved = tmp_path / "moved"
+    moved.mkdir()
+    user_table(CARD).rename(moved / user_table(CARD).name)
+    monkeypatch.setenv("ACCEL_TUNING_DIR", str(moved))
+    assert find_row(CARD, row.op, row.when) == row
+
+
+def test_a_wrong_result_loses_however_fast(bench, capsys):
+    bench.wrong = FAST
+    assert main(ARGUMENTS) == 0
+    assert saved()[0].config == replace(SLOW, programs_per_unit=3)
+    assert f"{replace(FAST, programs_per_unit=1)} gave a wrong result" in capsys.readouterr().err
+
+
+def test_an_interrupt_keeps_the_finished_rows(bench):
+    def interrupt():
+        if user_table(CARD).exists():
+            raise KeyboardInterrupt
+
+    bench.on_timing = interrupt
+    assert main(ARGUMENTS) == 130
+    assert len(saved()) == 1
+
+
+def test_so_does_the_budget(bench, monkeypatch, capsys):
+    now = SimpleNamespace(monotonic=lambda: 1000 * user_table(CARD).exists())
+    for module in (tune, search):
+        monkeypatch.setattr(module, "time", now)
+    assert main(ARGUMENTS) == 0
+    assert len(saved()) == 1
+    assert "Stopped at the budget of 180 s" in capsys.readouterr().out
+
+
+def test_a_table_that_cannot_be_read_is_never_overwritten(bench, capsys):
+    user_table(CARD).write_text('{"version": 2}')
+    assert main(ARGUMENTS) == 2
+    assert user_table(CARD).read_text() == '{"version": 2}'
+    assert "version: expected 1, got 2" in capsys.readouterr().err
+
+
+def test_a_folder_that_cannot_be_written_is_reported_first(bench, tmp_path, monkeypatch, capsys):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("ACCEL_TUNING_DIR", str(tmp_path / "file"))
+    assert main(ARGUMENTS) == 2
+    assert "set ACCEL_TUNING_DIR" in capsys.readouterr().err
+    assert bench.config is None
