@@ -9,7 +9,7 @@ from torch.autograd import forward_ad
 
 GRADIENTS = "gradients"
 TRANSFORMS = "torch.func transforms and forward-mode AD"
-SUBCLASSES = "tensor subclasses"
+SUBCLASSES = "tensor subclasses, lazy negation and torch.jit.trace"
 
 
 def transforms_active() -> bool:
@@ -24,8 +24,9 @@ def context_needs(tensors: Sequence[torch.Tensor | None]) -> tuple[str, ...]:
         needs.append(GRADIENTS)
     if transforms_active():
         needs.append(TRANSFORMS)
-    if not torch.compiler.is_compiling() and any(
-        type(t) not in (torch.Tensor, torch.nn.Parameter) for t in given
+    if not torch.compiler.is_compiling() and (
+        torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+        or any(type(t) not in (torch.Tensor, torch.nn.Parameter) or t.is_neg() for t in given)
     ):
         needs.append(SUBCLASSES)
     return tuple(needs)

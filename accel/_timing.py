@@ -53,7 +53,7 @@ def device_microseconds(calls: Sequence[Call], device: torch.device, repeats: in
             mark.record()
         stream.synchronize()
     milliseconds = statistics.median(map(torch.cuda.Event.elapsed_time, marks, marks[1:]))
-    return 1e3 * milliseconds / len(calls)
+    return 1e3 * float(milliseconds) / len(calls)
 
 
 def host_microseconds(

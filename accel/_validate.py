@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import numbers
 from collections.abc import Collection, Sequence
 from itertools import pairwise
@@ -15,6 +14,8 @@ from accel._context import context_needs
 from accel._problem import TENSOR_NAMES, Problem, Spec, Window
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_WIDEST_WINDOW = 1 << 40  # Wider than any cache, and far from overflowing int64.
+_LARGEST_FP32 = 3e38
 _INTEGERS = (torch.int32, torch.int64)
 _INDEX_TENSORS = ("kv_lens", "kv_starts", "block_table", "cu_seqlens_q", "cu_seqlens_k")
 
@@ -90,11 +91,13 @@ def _check_types(problem: Problem) -> None:
             check_tensor(name, tensor, _INTEGERS if name in _INDEX_TENSORS else floats, q)
 
 
-def _check_count(name: str, value: object, least: int) -> None:
+def _count(name: str, value: Any, least: int) -> Any:
+    """As a Python integer, since NumPy's wrap around."""
     if isinstance(value, bool) or not isinstance(value, (int, numbers.Integral, torch.SymInt)):
         raise TypeError(f"{name}: expected an int, got {type(value).__name__}")
     if value < least:
         raise ValueError(f"{name}: expected at least {least}, got {value}")
+    return value if isinstance(value, (int, torch.SymInt)) else int(value)
 
 
 def _check_number(name: str, value: object) -> None:
@@ -105,22 +108,22 @@ def _check_number(name: str, value: object) -> None:
 def _check_options(problem: Problem) -> None:
     for name, flag in (("causal", problem.causal), ("return_lse", problem.return_lse)):
         if not isinstance(flag, bool):
-            raise TypeError(f"{name}: expected a bool, got {type(flag).__name__}")
+            raise TypeError(f"{name}: expected True or False, got {flag!r}")
     if problem.align not in ("bottom_right", "top_left"):
         raise ValueError(f"align: expected 'bottom_right' or 'top_left', got {problem.align!r}")
     if problem.scale is not None:
         _check_number("scale", problem.scale)
-        if not -math.inf < problem.scale < math.inf:
+        if not -_LARGEST_FP32 < problem.scale < _LARGEST_FP32:
             raise ValueError(f"scale: expected a finite number, got {problem.scale}")
     if problem.softcap is not None:
         _check_number("softcap", problem.softcap)
-        if not 0 < problem.softcap < math.inf:
+        if not 1 / _LARGEST_FP32 < problem.softcap < _LARGEST_FP32:
             raise ValueError(f"softcap: expected a positive number or None, got {problem.softcap}")
     _check_number("dropout_p", problem.dropout_p)
     if not 0 <= problem.dropout_p < 1:
         raise ValueError(f"dropout_p: expected a number in [0, 1), got {problem.dropout_p}")
     if problem.num_splits is not None:
-        _check_count("num_splits", problem.num_splits, 1)
+        _count("num_splits", problem.num_splits, 1)
 
 
 def _window(window: Window | None) -> Window:
@@ -128,10 +131,9 @@ def _window(window: Window | None) -> Window:
         return None, None
     if not isinstance(window, (tuple, list)) or len(window) != 2:
         raise TypeError(f"window: expected a pair (left, right) or None, got {window!r}")
-    for side in window:
-        if side is not None:
-            _check_count("window (None leaves a side open)", side, 0)
-    return window[0], window[1]
+    name = "window (None leaves a side open)"
+    left, right = [None if n is None else min(_count(name, n, 0), _WIDEST_WINDOW) for n in window]
+    return left, right
 
 
 def _query_layout(problem: Problem) -> tuple[int, int]:
@@ -180,8 +182,8 @@ def _bound(side: str, given: int | None, offsets: Tensor | None, total: int) -> 
         return total
     if offsets is None:
         raise ValueError(f"max_seqlen_{side}: expected None without cu_seqlens_{side}, got {given}")
-    _check_count(f"max_seqlen_{side}", given, 0)
-    return given
+    bound: int = _count(f"max_seqlen_{side}", given, 0)
+    return bound
 
 
 def _check_score_terms(problem: Problem, spec: Spec) -> None:
@@ -223,8 +225,8 @@ def check_host_values(problem: Problem, spec: Spec) -> None:
 
     if problem.block_table is not None:
         table, pages = problem.block_table, problem.k.shape[0]
-        start, length = torch.tensor([starts, lengths])[..., None]
-        first_slot = torch.arange(table.shape[1]) * spec.page_size
+        start, length = torch.tensor([starts, lengths], device=table.device)[..., None]
+        first_slot = torch.arange(table.shape[1], device=table.device) * spec.page_size
         live = (first_slot < start + length) & (first_slot + spec.page_size > start) & (length > 0)
         for row, column in (live & ((table < 0) | (table >= pages))).nonzero()[:1].tolist():
             raise ValueError(

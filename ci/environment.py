@@ -40,7 +40,7 @@ def _interpreter(version: str | None) -> str:
 
 
 def prepare(folder: Path, recipe: Mapping[str, Any]) -> Path:
-    """Returns the environment's Python. It is made again when its recipe or accel's needs change."""
+    """Returns its Python. The installs are repeated when the recipe or accel's needs change."""
     python, stamp = folder / "bin" / "python", folder / "recipe"
     wanted = json.dumps([recipe, str(ROOT), (ROOT / "pyproject.toml").read_text()])
     if stamp.exists() and stamp.read_text() == wanted:

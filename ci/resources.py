@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import triton
 
 from accel._device import Device
-from accel.op_builder import triton_support
+from accel.kernels.failures import root_cause
 from accel.op_builder.builder import Job
 
 
@@ -35,7 +35,7 @@ def measure(job: Job, device: Device) -> Usage:
     try:
         binary = job.compile(device)
     except Exception as error:
-        return Usage(fault=triton_support.root_cause(error))
+        return Usage(fault=root_cause(error))
     return Usage(binary.metadata.shared, *_registers(binary, device))
 
 

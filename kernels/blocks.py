@@ -5,6 +5,7 @@ This gives every option its meaning once. A fall-back supplies only the step for
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
@@ -68,8 +69,9 @@ def _lse_without_keys(problem: Problem, spec: Spec) -> Tensor:
 
 
 def _without_keys(problem: Problem, spec: Spec) -> Result:
-    # Derived from q, so that a backward pass through an empty batch works.
-    out = problem.q[..., :0].sum(-1, keepdim=True).expand(spec.out_shape).contiguous()
+    # Derived from the inputs, so that a backward pass through an empty batch works.
+    zero = torch.stack([x[..., :0].sum() for x in (problem.q, problem.k, problem.v)]).sum()
+    out = zero.expand(spec.out_shape).clone(memory_format=torch.contiguous_format)
     lse = _lse_without_keys(problem, spec)[:, None].expand(spec.lse_shape)
     return out, lse.clone(memory_format=torch.contiguous_format) if problem.return_lse else None
 
@@ -144,14 +146,11 @@ def _block(problem: Problem, spec: Spec, group: Group, queries: slice) -> Block:
         else:
             addend = bias if addend is None else addend + bias
 
-    keep = conditions[0] if conditions else None
-    for condition in conditions[1:]:
-        keep = keep & condition
     return Block(
         q=group.q[:, queries].transpose(1, 2).unflatten(1, heads),
         k=group.k[:, keys].transpose(1, 2),
         v=group.v[:, keys].transpose(1, 2),
-        keep=keep,
+        keep=functools.reduce(torch.logical_and, conditions) if conditions else None,
         addend=addend,
         sinks=None if problem.sinks is None else problem.sinks.view(*heads, 1, 1),
         scale=spec.scale,

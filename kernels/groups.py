@@ -114,6 +114,8 @@ def masked_groups(problem: Problem, spec: Spec) -> Iterator[Group]:
         q = problem.q[rows]
         if spec.packed_q:
             q = _unpack(problem.q, q_start[rows], min(spec.max_queries, spec.queries))
+            exists = torch.arange(q.shape[1], device=device) < queries[rows, None]
+            q = torch.where(exists[..., None, None], q, 0)  # A NaN here would reach k's gradient.
         caches = []
         for cache in (problem.k, problem.v):
             if spec.packed_k:

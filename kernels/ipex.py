@@ -40,7 +40,7 @@ def paged_decode(problem: Problem, spec: Spec, lens: Tensor, table: Tensor) -> T
     """Reads the pages in place. No length may be 0."""
     q = problem.q[:, 0].contiguous()
     out = torch.empty_like(q)
-    kv_head = torch.arange(spec.q_heads, dtype=torch.int32) // spec.group
+    kv_head = torch.arange(spec.q_heads, dtype=torch.int32, device=q.device) // spec.group
     torch.ops.torch_ipex.single_query_cached_kv_attention(
         out, q, problem.k.transpose(1, 2), problem.v.transpose(1, 2), kv_head, spec.scale,
         table.int().contiguous(), lens.int().contiguous(), spec.page_size, int(lens.max()),

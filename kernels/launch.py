@@ -25,6 +25,8 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from accel._device import Device
+from accel.kernels import workspace
+from accel.kernels.failures import KnownFailure, root_cause
 
 _ELEMENT_TYPES = {
     torch.float16: "fp16",
@@ -127,7 +129,11 @@ class Kernel:
         )
         # log(0) is how an empty row gets its LSE, and overflow to infinity is well defined.
         with numpy.errstate(all="ignore"):
-            self.function[(programs,)](pointers, *scalars)
+            try:
+                self.function[(programs,)](pointers, *scalars)
+            except BaseException:
+                workspace.forget()  # Unlike a GPU's, this launch can stop with counters half done.
+                raise
 
 
 class Runtime:
@@ -185,32 +191,26 @@ def _target(device: torch.device) -> GPUTarget:
         return triton.runtime.driver.active.get_current_target()
 
 
-def _remembered(build: Callable[[Kernel, A], R]) -> Callable[[Kernel, A], R]:
-    """Caches failures as well as results, as each new length would otherwise try again."""
-    outcomes: dict[tuple[Kernel, str], R | Exception] = {}
-
-    def lookup(kernel: Kernel, where: A) -> R:
-        key = kernel, repr(where)  # Intel's targets are not hashable.
-        if key not in outcomes:
-            try:
-                outcomes[key] = build(kernel, where)
-            except Exception as error:
-                outcomes[key] = error
-        outcome = outcomes[key]
-        if isinstance(outcome, Exception):
-            raise outcome.with_traceback(None)
-        return outcome
-
-    return lookup
+# Failures are kept too, or each new length would try again. An exception would keep the caller's
+# tensors alive through its traceback, so only its words are.
+_binaries: dict[tuple[Kernel, str], Any] = {}
 
 
-@_remembered
 def _compiled(kernel: Kernel, target: GPUTarget) -> Any:
-    _ensure_writable_cache()
-    return kernel.compile(target)
+    key = kernel, repr(target)  # Intel's targets are not hashable.
+    if key not in _binaries:
+        _ensure_writable_cache()
+        try:
+            _binaries[key] = kernel.compile(target)
+        except Exception as error:
+            _binaries[key] = root_cause(error)
+            raise
+    if isinstance(_binaries[key], str):
+        raise KnownFailure(_binaries[key])
+    return _binaries[key]
 
 
-@_remembered
+@functools.cache
 def _load(kernel: Kernel, device: torch.device) -> Any:
     # A binary belongs to the device that first loads it, so each device gets a copy.
     binary = copy.copy(_compiled(kernel, _target(device)))

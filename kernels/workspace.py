@@ -44,6 +44,10 @@ def keeping_nothing() -> Iterator[None]:
         _may_keep.reset(token)
 
 
+def forget() -> None:
+    _by_stream.clear()
+
+
 def for_stream(device: torch.device, stream: int, floats: int, counters: int) -> Workspace:
     kept = _by_stream.get((device, stream))
     if kept is not None:
@@ -68,7 +72,7 @@ def for_capture(device: torch.device, floats: int, counters: int) -> Workspace:
         if counters and len(reserve) == _RESERVE_COUNTERS:
             _taken_by_graphs.append(reserve)
         if _is_low(_reserves[device]):
-            _by_stream.clear()  # Sends the next eager call to where the reserve is renewed.
+            forget()  # Sends the next eager call to where the reserve is renewed.
     return _with_partials(arrivals, floats)
 
 

@@ -5,5 +5,5 @@ from accel.op_builder.ipex_backend import IpexBackend
 from accel.op_builder.torch_backends import ReferenceBackend, SdpaBackend
 from accel.op_builder.triton_backend import TritonBackend
 
-TRITON, SDPA, REFERENCE = TritonBackend(), SdpaBackend(), ReferenceBackend()
-DECODE = Dispatcher([TRITON, IpexBackend(), SDPA, REFERENCE])
+TRITON, IPEX, SDPA, REFERENCE = TritonBackend(), IpexBackend(), SdpaBackend(), ReferenceBackend()
+DECODE = Dispatcher([TRITON, IPEX, SDPA, REFERENCE])

@@ -52,13 +52,16 @@ class Dispatcher:
         try:
             misalignment = q.data_ptr() & 15, k.data_ptr() & 15, v.data_ptr() & 15
             context = _env.dispatch_settings(), torch.is_grad_enabled(), transforms_active()
-            tensors, scalars = [q, k, v], [misalignment, context, *options]
+            tensors = [q, k, v]
+            scalars: list[object] = [misalignment, context, *options]
             for x in options.values():
                 if isinstance(x, Tensor):
                     tensors.append(x)
                     scalars.append(Tensor)
+                elif isinstance(x, (tuple, list)):
+                    scalars.append((*map(type, x), *x))
                 else:
-                    scalars.append((type(x), tuple(x) if type(x) is list else x))
+                    scalars.append((type(x), x))
             kind = tuple(scalars)
             entry = self._latest.get(kind)
             if entry is not None and entry.has_layout(*tensors):
@@ -120,13 +123,13 @@ def _with_host_checks(plan: Plan, spec: Spec) -> Plan:
 
 
 def _layout(t: Tensor) -> Hashable:
-    return type(t), t.shape, t.stride(), t.dtype, t.device, t.requires_grad
+    return type(t), t.shape, t.stride(), t.dtype, t.device, t.requires_grad, t.is_neg()
 
 
 def _layout_test(tensors: Sequence[Tensor]) -> Callable[..., bool]:
     """Whether other tensors have the `_layout` of these, in a fifth of the time that it takes."""
     try:
-        guards = torch._C._dynamo.guards.TensorGuards  # type: ignore[attr-defined]
+        guards = torch._C._dynamo.guards.TensorGuards
         test: Callable[..., bool] = guards(
             *tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None
         ).check

@@ -13,6 +13,7 @@ from accel._validate import FLOATS, check_shape, check_tensor
 from accel.kernels import reference
 from accel.op_builder import triton_support
 from accel.op_builder.backend import announce_fallback, refusal, requested_backend
+from accel.op_builder.backends import IPEX
 
 Partials = Tensor | Sequence[Tensor]
 
@@ -37,6 +38,8 @@ def merge(outs: Partials, lses: Partials, backend: str | None) -> tuple[Tensor, 
         return reference.merge(outs, lses)
 
     requested, device = requested_backend(backend), describe(outs.device)
+    if requested == "ipex" and (reasons := IPEX.unavailable(device)):
+        raise refusal({requested: reasons})
     if requested == "triton" or (requested is None and device.vendor != "cpu"):
         reasons = triton_support.unavailable(device) or _unsupported(outs, lses)
         if not reasons:

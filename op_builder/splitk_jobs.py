@@ -27,7 +27,7 @@ from accel._workload import (
     without_lengths,
 )
 from accel.op_builder.builder import Job
-from accel.op_builder.triton_backend import OP, fitted, shape_of
+from accel.op_builder.triton_backend import MAX_HEAD_DIM, OP, fitted, shape_of
 
 META = torch.device("meta")
 _LENS = (64, 64)  # A variant does not depend on lengths.
@@ -79,6 +79,8 @@ def _merge_job(dtype: torch.dtype, dim: int) -> Job:
 def for_models(models: Sequence[Workload]) -> list[Job]:
     jobs = []
     for model in models or _COMMON_MODELS:
+        if model.head_dim > MAX_HEAD_DIM:
+            raise ValueError(f"head size: expected at most {MAX_HEAD_DIM}, got {model.head_dim}")
         dense = replace(model, page_size=0)
         jobs += [attention_job(dense, dress) for dress in (as_given, without_lengths, with_lse)]
         if model.page_size:

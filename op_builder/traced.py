@@ -26,9 +26,8 @@ def attention(problem: Problem) -> Result:
         attend = (SDPA if name == "sdpa" else REFERENCE).step(spec, on_cpu=False)
         return attend_in_blocks(problem, spec, attend, on_host=not spec.uses(*RAGGED_FEATURES))
 
-    left, right = problem.window or (None, None)
     out, lse = _attention(
-        list(problem.tensors), problem.scale, problem.causal, left, right, problem.align,
+        list(problem.tensors), problem.scale, problem.causal, spec.left, spec.right, problem.align,
         problem.max_seqlen_q, problem.max_seqlen_k, problem.softcap, problem.return_lse,
         problem.num_splits, problem.backend,
     )  # fmt: skip

@@ -10,6 +10,7 @@ import torch
 
 from accel import _env
 from accel._device import Device
+from accel.kernels.failures import root_cause
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 
@@ -40,17 +41,6 @@ def unsupported_dtype(dtype: torch.dtype) -> list[str]:
 
 def build_failure(error: BaseException) -> str:
     return f"the kernel could not be built or loaded: {root_cause(error)}"
-
-
-def root_cause(error: BaseException) -> str:
-    """One line that names the root cause, and the cure where it is a known one."""
-    while error.__cause__ is not None:
-        error = error.__cause__
-    lines = str(error).strip().splitlines() or [""]
-    cause = f"{type(error).__name__}: {lines[-1][:200]}"
-    if "compiler" in cause or "CalledProcessError" in cause:
-        cause += " (Triton needs a C compiler, on PATH or in CC, and Python's headers)"
-    return cause
 
 
 @functools.cache

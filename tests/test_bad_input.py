@@ -58,12 +58,13 @@ CASES = [
     ({"alibi_slopes": zeros(3, 4)}, ValueError, "alibi_slopes: expected shape [batch=2, heads=4]"),
     ({"scale": NAN}, ValueError, "scale: expected a finite number, got nan"),
     ({"scale": zeros()}, TypeError, "scale: expected a number, got Tensor"),
-    ({"causal": "yes"}, TypeError, "causal: expected a bool, got str"),
+    ({"causal": "yes"}, TypeError, "causal: expected True or False, got 'yes'"),
     ({"window": 4}, TypeError, "window: expected a pair"),
     ({"window": (-1, -1)}, ValueError, "window (None leaves a side open): expected at least 0, got -1"),
-    ({"window": (1.5, 0)}, TypeError, "expected an int, got float"),
+    ({"window": (3.0, 0)}, TypeError, "expected an int, got float"),
     ({"align": "left"}, ValueError, "align: expected 'bottom_right' or 'top_left', got 'left'"),
     ({"softcap": 0.0}, ValueError, "softcap: expected a positive number or None, got 0.0"),
+    ({"softcap": 1e39}, ValueError, "softcap: expected a positive number or None, got 1e+39"),
     ({"dropout_p": 1.0}, ValueError, "dropout_p: expected a number in [0, 1), got 1.0"),
     ({"num_splits": 0}, ValueError, "num_splits: expected at least 1, got 0"),
     ({"backend": "cuda"}, ValueError, "backend: expected one of triton, ipex, sdpa, reference"),
@@ -74,6 +75,7 @@ CASES = [
 @pytest.mark.parametrize(("change", "error", "message"), CASES, ids=[case[2] for case in CASES])
 def test_bad_input(change, error, message):
     good = {"q": zeros(2, 1, 4, 16), "k": zeros(2, 8, 2, 16), "v": zeros(2, 8, 2, 16)}
+    accel.attention(**good, window=(3, 0))
     accel.attention(**good)  # A remembered plan must not let the bad call through.
     with pytest.raises(error, match=re.escape(message)):
         accel.attention(**good | change)

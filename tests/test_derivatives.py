@@ -6,7 +6,7 @@ from torch.autograd import forward_ad
 
 import accel
 from tests import oracle
-from tests.harness import DEVICE, ints, qkv, randn
+from tests.harness import DEVICE, Harness, ints, qkv, randn
 
 pytestmark = pytest.mark.filterwarnings("ignore::accel.FallbackWarning")
 
@@ -103,3 +103,21 @@ def test_dropout_follows_the_generator_and_keeps_the_mean(backend):
 def test_autocast_does_not_round_the_scores(each):
     with torch.autocast(DEVICE.type, torch.bfloat16):
         each.check(*qkv(), softcap=5.0)
+
+
+def test_rows_after_the_last_packed_sequence_do_not_reach_a_gradient():
+    _, k, v = qkv()
+    q, offsets = randn(5, 4, 16), ints([0, 2, 3])
+    q[3:] = torch.nan
+    k.requires_grad_()
+    outs = (
+        Harness("sdpa").unchecked(q, k, v, cu_seqlens_q=offsets),
+        oracle.attention(q, k, v, cu_seqlens_q=offsets)[0],
+    )
+    assert_all_close(*(torch.autograd.grad(out.sum(), k) for out in outs))
+
+
+def test_an_empty_batch_has_gradients():
+    q, k, v = qkv(batch=0)
+    accel.attention(q, k.requires_grad_(), v).sum().backward()
+    assert k.grad.shape == k.shape

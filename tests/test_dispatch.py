@@ -211,3 +211,30 @@ def test_sdpa_on_a_cpu_folds_heads_and_reads_only_live_keys():
     with Largest() as largest:
         accel.attention(q, k, v, kv_lens=torch.tensor([100, 100]), backend="sdpa")
     assert largest.fused == [((2, 2, 4, 16), (2, 2, 100, 16))]
+
+
+@pytest.mark.filterwarnings("ignore::accel.FallbackWarning")
+def test_a_lazily_negated_tensor_is_not_read_as_it_lies():
+    q, k, v = qkv()
+    negated = torch.complex(q, -q).conj().imag
+    assert_matches(accel.attention(negated, k, v), oracle.attention(q, k, v)[0])
+    with pytest.raises(accel.BackendError, match="lazy negation"):
+        accel.attention(negated, k, v, backend="triton")
+
+
+@pytest.mark.cpu_only
+def test_an_interrupted_interpreter_leaves_no_counter_behind(triton, monkeypatch):
+    from triton.runtime.interpreter import InterpreterBuilder
+
+    tensors, advance = qkv(batch=1, keys=600), InterpreterBuilder.set_grid_idx
+
+    def interrupt(builder, program, *rest):
+        if program == 5:
+            raise KeyboardInterrupt
+        advance(builder, program, *rest)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(InterpreterBuilder, "set_grid_idx", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            triton(*tensors, num_splits=4)
+    triton.check(*qkv(batch=1, keys=600), num_splits=4)

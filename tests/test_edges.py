@@ -1,7 +1,9 @@
 """Inputs on which attention libraries are known to go wrong, on every backend."""
 
 import math
+import sys
 
+import numpy
 import pytest
 import torch
 
@@ -244,3 +246,17 @@ class TestValuesOnTheDeviceAreBounded:
             bias=self.fenced(randn(2, 2)),
         )  # fmt: skip
         assert out.isfinite().all()
+
+
+@pytest.mark.parametrize("side", [sys.maxsize, 10**30, numpy.uint32(100), numpy.int32(2**31 - 1)])
+def test_a_wide_window_does_not_overflow(each, side):
+    tensors, lens = qkv(queries=2), ints([40, 7])
+    out = each(*tensors, kv_lens=lens, window=(side, side))
+    assert_matches(out, oracle.attention(*tensors, kv_lens=lens)[0])
+
+
+def test_another_default_device(each):
+    tensors, options = qkv(), {"kv_lens": ints([40, 7]), "block_table": ints([[1], [0]])}
+    with torch.device("meta"):
+        out = each(*tensors, **options)
+    assert_matches(out, oracle.attention(*tensors, **options)[0])

@@ -6,6 +6,8 @@ import argparse
 import sys
 from collections.abc import Sequence
 
+import torch
+
 import accel
 from accel._cli import bench, build, report, selftest, tune
 
@@ -24,7 +26,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = parser.parse_args(argv)
     try:
         return int(_COMMANDS[arguments.command].run(arguments))
-    except (ValueError, OSError, accel.BackendError) as error:
+    except (ValueError, OSError, accel.BackendError, torch.OutOfMemoryError) as error:
         print(f"accel {arguments.command}: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:

@@ -56,7 +56,8 @@ def workload(arguments: argparse.Namespace, lens: tuple[int, ...]) -> Workload:
 
 def device(arguments: argparse.Namespace) -> torch.device:
     """Also makes it the current one."""
-    accelerator = accel.get_accelerator(arguments.device)
+    typed = arguments.device
+    accelerator = accel.get_accelerator(int(typed) if typed and typed.isdigit() else typed)
     chosen = torch.empty(0, device=accelerator.device()).device
     if chosen.index is not None:
         accelerator.set_device(chosen.index)

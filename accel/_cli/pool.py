@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 
 from accel._device import Device
-from accel.op_builder import triton_support
+from accel.kernels.failures import root_cause
 from accel.op_builder.builder import Job
 
 _MOST_WORKERS = 16  # Each holds a copy of torch.
@@ -49,5 +49,5 @@ def compile_job(job: Job, device: Device) -> str | None:
     try:
         job.compile(device)
     except Exception as error:  # Not all of Triton's exceptions can be pickled.
-        return triton_support.root_cause(error)
+        return root_cause(error)
     return None

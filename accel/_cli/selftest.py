@@ -10,7 +10,7 @@ import accel
 from accel._cli import flags
 from accel._cli.report import versions_line
 from accel._device import describe
-from accel.op_builder import triton_support
+from accel.kernels.failures import root_cause
 from accel.op_builder.builder import Check
 from accel.op_builder.registry import BUILDERS
 
@@ -27,7 +27,7 @@ def _outcome(check: Check, backend: str, device: torch.device) -> tuple[str, str
     except Exception as failure:  # Whatever it is, it belongs in the table.
         # A backend may refuse a call. It may not take one on and then fail to build it.
         is_refusal = isinstance(failure, accel.BackendError) and failure.__cause__ is None
-        return "not run" if is_refusal else "FAILED", triton_support.root_cause(failure).strip()
+        return "not run" if is_refusal else "FAILED", root_cause(failure).strip()
     return "ok" if error <= check.tolerance else "FAILED", f"{error:.1e}"
 
 
