@@ -38,10 +38,8 @@ def relative_error(result: Tensor, expected: Tensor) -> float:
 
 
 def reference_output(problem: Problem) -> Tensor:
-    """In fp32 on the problem's device, which is quick enough for large caches."""
-    return run(
-        problem._replace(q=problem.q.float(), k=problem.k.float(), v=problem.v.float()), "reference"
-    )[0]
+    """On the problem's own device, which is quick enough for large caches."""
+    return run(problem, "reference")[0].float()
 
 
 def _exact(problem: Problem) -> Result:

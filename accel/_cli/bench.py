@@ -51,7 +51,7 @@ def run(arguments: argparse.Namespace) -> int:
     calls = [functools.partial(op.attention, p.q, p.k, p.v, **p.options) for p in problems]
     error = splitk_checks.relative_error(calls[0](), splitk_checks.reference_output(first))
     limit = splitk_checks.TOLERANCE[workload.dtype]
-    print(f"{'error:':<15}{error:.1e} of the fp32 reference (limit {limit:.0e})")
+    print(f"{'error:':<15}{error:.1e} relative to the reference (limit {limit:.0e})")
     if not error <= limit:
         return 1
 

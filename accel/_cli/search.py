@@ -10,6 +10,7 @@ from dataclasses import replace
 
 import torch
 
+import accel
 from accel._device import Device
 from accel._problem import Problem, Result
 from accel._timing import device_microseconds, distinct_problems
@@ -57,6 +58,8 @@ class Search:
         for compiled in configs:
             if time.monotonic() > deadline:
                 raise TimeoutError
+            # Each timing's graph leaves a pool of memory, which nothing else would give back.
+            accel.get_accelerator(self._device).empty_cache()
             for programs in _PROGRAMS_PER_UNIT:
                 config = replace(compiled, programs_per_unit=programs)
                 if (microseconds := self.microseconds(config, repeats=2)) is None:

@@ -33,17 +33,7 @@ from accel.op_builder.triton_backend import OP, shape_of
 # Even, alone, short and skewed. A row has to serve them all, or batches would recompile.
 _BATCHES = ((4096,) * 16, (8192,), (512,) * 128, (16384, *range(100, 3100, 100)))
 # Head size and queries, the commonest first, since the time may run out.
-_STANDARD = (
-    (128, 1),
-    (64, 1),
-    (256, 1),
-    (128, 8),
-    (128, 16),
-    (64, 8),
-    (64, 16),
-    (256, 8),
-    (512, 1),
-)
+_STANDARD = ((128, 1), (64, 1), (256, 1), (128, 8), (128, 16), (64, 8), (64, 16), (256, 8))
 
 Compiles = Mapping[Config, concurrent.futures.Future[str | None]]
 
@@ -143,6 +133,9 @@ def run(arguments: argparse.Namespace) -> int:
             print(f"Stopped at the budget of {arguments.budget} s.")
         except concurrent.futures.BrokenExecutor:
             print("Stopped: a compiler process died.", file=sys.stderr)
+            status = 1
+        except torch.OutOfMemoryError:
+            print("Stopped: out of memory. Try a smaller --batch and --keys.", file=sys.stderr)
             status = 1
         except KeyboardInterrupt:
             status = 130
