@@ -41,22 +41,31 @@ class Problem(NamedTuple):
 
     @property
     def tensors(self) -> tuple[Tensor | None, ...]:
-        return self[:TENSOR_COUNT]  # type: ignore[return-value]
+        return tensors_of(self)
 
     @property
     def options(self) -> dict[str, Any]:
-        """The keywords that differ from their defaults."""
-        given = {}
-        for name, value in zip(self._fields[3:], self[3:], strict=True):
-            default = Problem._field_defaults[name]
-            if value is not None and (default is None or value != default):
-                given[name] = value
-        return given
+        return options_of(self)
 
 
 TENSOR_COUNT = Problem._fields.index("scale")
 TENSOR_NAMES = Problem._fields[:TENSOR_COUNT]
+_DEFAULTS = tuple(Problem._field_defaults.items())
 RAGGED_FEATURES = ("kv_lens", "kv_starts", "cu_seqlens_q", "cu_seqlens_k")
+
+
+# Code that torch.compile traces calls these, since torch 2.8 cannot trace a named tuple's property.
+def tensors_of(problem: Problem) -> tuple[Tensor | None, ...]:
+    return tuple(problem)[:TENSOR_COUNT]  # type: ignore[return-value]
+
+
+def options_of(problem: Problem) -> dict[str, Any]:
+    """The keywords that differ from their defaults."""
+    given = {}
+    for (name, default), value in zip(_DEFAULTS, tuple(problem)[3:], strict=True):
+        if value is not None and (default is None or value != default):
+            given[name] = value
+    return given
 
 
 class Options(TypedDict, total=False):

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from accel._context import context_needs
-from accel._problem import TENSOR_NAMES, Problem, Spec, Window
+from accel._problem import TENSOR_NAMES, Problem, Spec, Window, options_of, tensors_of
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _WIDEST_WINDOW = 1 << 40  # Wider than any cache, and far from overflowing int64.
@@ -85,7 +85,7 @@ def _check_types(problem: Problem) -> None:
     check_tensor("q", q, FLOATS, q)
     check_tensor("k", problem.k, (q.dtype,), q)
     check_tensor("v", problem.v, (q.dtype,), q)
-    for name, tensor in zip(TENSOR_NAMES[3:], problem.tensors[3:], strict=True):
+    for name, tensor in zip(TENSOR_NAMES[3:], tensors_of(problem)[3:], strict=True):
         if tensor is not None:
             floats = (*FLOATS, torch.bool) if name == "bias" else FLOATS
             check_tensor(name, tensor, _INTEGERS if name in _INDEX_TENSORS else floats, q)
@@ -208,8 +208,8 @@ def _check_score_terms(problem: Problem, spec: Spec) -> None:
 
 
 def _features(problem: Problem) -> tuple[str, ...]:
-    used = [name for name in problem.options if name != "backend"]
-    return (*used, *context_needs(problem.tensors))
+    used = [name for name in options_of(problem) if name != "backend"]
+    return (*used, *context_needs(tensors_of(problem)))
 
 
 def check_host_values(problem: Problem, spec: Spec) -> None:

@@ -49,7 +49,9 @@ def sliced_groups(problem: Problem, spec: Spec) -> Iterator[Group]:
 
         for rows in _batches(spec, b, b + count, slots.stop - slots.start):
             q = _rows(problem.q, rows)[:, q_start:q_end]
-            k, v = (_slice_cache(c, problem.block_table, rows, slots) for c in problem[1:3])
+            k, v = (
+                _slice_cache(c, problem.block_table, rows, slots) for c in (problem.k, problem.v)
+            )
             yield Group(rows, q, k, v, start + first, diagonal - first, None)
         b += count
 

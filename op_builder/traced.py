@@ -10,7 +10,7 @@ from torch import Tensor
 
 from accel._context import GRADIENTS, TRANSFORMS
 from accel._device import describe
-from accel._problem import RAGGED_FEATURES, Problem, Result
+from accel._problem import RAGGED_FEATURES, Problem, Result, tensors_of
 from accel._validate import validate
 from accel.kernels import workspace
 from accel.kernels.blocks import accumulator, attend_in_blocks
@@ -27,9 +27,9 @@ def attention(problem: Problem) -> Result:
         return attend_in_blocks(problem, spec, attend, on_host=not spec.uses(*RAGGED_FEATURES))
 
     out, lse = _attention(
-        list(problem.tensors), problem.scale, problem.causal, spec.left, spec.right, problem.align,
-        problem.max_seqlen_q, problem.max_seqlen_k, problem.softcap, problem.return_lse,
-        problem.num_splits, problem.backend,
+        list(tensors_of(problem)), problem.scale, problem.causal, spec.left, spec.right,
+        problem.align, problem.max_seqlen_q, problem.max_seqlen_k, problem.softcap,
+        problem.return_lse, problem.num_splits, problem.backend,
     )  # fmt: skip
     return out, lse if problem.return_lse else None
 
