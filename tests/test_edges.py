@@ -208,7 +208,7 @@ def test_partial_results_are_not_rounded(each):
     assert split < 1.3 * whole
 
 
-def test_a_merge_tree_of_several_levels(triton):
+def test_tritons_merge_tree_of_several_levels(triton):
     q, k, v = qkv(batch=1, keys=2500, heads=32, kv_heads=1, dim=256, dtype=torch.float16)
     for num_splits in (17, 5, 17):  # Each launch must leave the counters as it found them.
         triton.check(q, k, v, num_splits=num_splits)
