@@ -3,8 +3,11 @@
 from accel._accelerator import Accelerator
 from accel._functional import attention, explain, merge
 from accel._get_accelerator import get_accelerator
+from accel._kv_cache import append_kv, empty_kv, quantize_kv
+from accel._quantized import QuantizedKV
 from accel.op_builder.backend import BackendError, FallbackWarning, Plan
 from accel.op_builder.builder import OpBuilder
+from accel.op_builder.kv_cache import KVCacheBuilder
 from accel.op_builder.splitk_attn import SplitKAttentionBuilder
 
 __version__ = "0.1.0"
@@ -13,11 +16,16 @@ __all__ = [
     "Accelerator",
     "BackendError",
     "FallbackWarning",
+    "KVCacheBuilder",
     "OpBuilder",
     "Plan",
+    "QuantizedKV",
     "SplitKAttentionBuilder",
+    "append_kv",
     "attention",
+    "empty_kv",
     "explain",
     "get_accelerator",
     "merge",
+    "quantize_kv",
 ]

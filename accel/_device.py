@@ -37,7 +37,7 @@ class Device:
     @property
     def capability(self) -> tuple[int, int]:
         """NVIDIA's compute capability, and (0, 0) for every other vendor."""
-        return divmod(int(self.arch.removeprefix("sm")), 10) if self.vendor == "cuda" else (0, 0)
+        return divmod(int(self.arch[2:]), 10) if self.arch.startswith("sm") else (0, 0)
 
     @property
     def fp8(self) -> str | None:
@@ -46,6 +46,11 @@ class Device:
             return "e4m3fnuz"
         native = self.capability >= (8, 9) or self.arch.startswith(("gfx950", "gfx12"))
         return "e4m3fn" if native else None
+
+    @property
+    def multiplies_subnormals(self) -> bool:
+        """Whether the matrix units are known to keep subnormal fp16 operands."""
+        return self.vendor == "cuda"
 
     def __str__(self) -> str:
         return f"{self.name} ({self.arch})" if self.name else self.arch

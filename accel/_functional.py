@@ -6,11 +6,11 @@ import inspect
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal, overload
 
-import torch
 from torch import Tensor
 
-from accel._get_accelerator import get_accelerator
+from accel._get_accelerator import op_finder
 from accel._problem import Problem
+from accel._quantized import Cache
 from accel.op_builder.backend import Plan
 from accel.op_builder.splitk_attn import SplitKAttentionOp
 
@@ -19,33 +19,22 @@ if TYPE_CHECKING:
 
     from accel._problem import Options
 
-_ops: dict[torch.device, SplitKAttentionOp] = {}
-_UNBUILT = SplitKAttentionOp()
-
-
-def _op(tensor: object) -> SplitKAttentionOp:
-    # Loading cannot be traced, and the op's own checks say best what is wrong with an argument.
-    if torch.compiler.is_compiling() or not isinstance(tensor, Tensor):
-        return _UNBUILT
-    device = tensor.device
-    op = _ops.get(device)
-    if op is None:
-        op = _ops[device] = get_accelerator(device).create_op_builder("splitk_attn").load()
-    return op
+_op = op_finder("splitk_attn", SplitKAttentionOp())
 
 
 @overload
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, *, return_lse: Literal[False] = ..., **options: Unpack[Options]
+    q: Tensor, k: Cache, v: Cache, *, return_lse: Literal[False] = ..., **options: Unpack[Options]
 ) -> Tensor: ...
 @overload
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, *, return_lse: Literal[True], **options: Unpack[Options]
+    q: Tensor, k: Cache, v: Cache, *, return_lse: Literal[True], **options: Unpack[Options]
 ) -> tuple[Tensor, Tensor]: ...
-def attention(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
+def attention(q: Tensor, k: Cache, v: Cache, **options: Any) -> Any:
     """Attention on q's device and its current stream.
 
     q is `[B, Sq, Hq, D]`, k is `[B, Sk, Hkv, D]` and v is `[B, Sk, Hkv, Dv]`, with any strides.
+    k and v may each be a `QuantizedKV` or an fp8 tensor.
     Returns `[B, Sq, Hq, Dv]` in q's dtype. A row that sees no key gives 0, with an LSE of -inf.
 
     Keyword Args:
@@ -60,15 +49,17 @@ def attention(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
         window: `(left, right)` keeps p - left <= j <= p + right. None leaves a side open.
         softcap, alibi_slopes, bias: applied in this order, after the scale. `bias` is additive, or
             boolean with True for keep, and broadcasts to `[B, Hq, Sq, Sk]`.
+        draft_mask: boolean `[B, Sq, Sq]`, True for keep, over each sequence's last Sq keys.
         sinks: `[Hq]` logits that join the softmax's denominator.
         dropout_p: follows torch's generator.
         return_lse: also returns the natural-log LSE, `[B, Hq, Sq]` (packed: `[Hq, total]`).
+        batch_invariant: a sequence's result has the same bits whatever else is in the batch.
         num_splits, backend: override the choices that `explain` shows.
     """
     return _op(q)._attend(q, k, v, options)
 
 
-def explain(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Plan:
+def explain(q: Tensor, k: Cache, v: Cache, **options: Any) -> Plan:
     """Which backend serves this `attention` call, and why the others do not.
 
     It compiles and loads the kernel without running it, so it is also the way to warm up.

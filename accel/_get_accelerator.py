@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
+from typing import TypeVar
 
 import torch
 
@@ -10,6 +12,8 @@ from accel._accelerator import Accelerator
 from accel._cpu import CpuAccelerator
 from accel._detect import detect, visible_count
 from accel._device import VENDORS, vendor_of
+
+Op = TypeVar("Op")
 
 
 def get_accelerator(device: torch.device | str | int | None = None) -> Accelerator:
@@ -42,3 +46,20 @@ def get_accelerator(device: torch.device | str | int | None = None) -> Accelerat
 @functools.cache
 def _accelerator(name: str, index: int | None) -> Accelerator:
     return CpuAccelerator() if name == "cpu" else Accelerator(name, index)
+
+
+def op_finder(name: str, unbuilt: Op) -> Callable[[object], Op]:
+    """A function from a tensor to the op that the builder `name` loads for its device."""
+    ops: dict[torch.device, Op] = {}
+
+    def find(tensor: object) -> Op:
+        # Loading cannot be traced, and the op's own checks say best what is wrong with an argument.
+        if torch.compiler.is_compiling() or not isinstance(tensor, torch.Tensor):
+            return unbuilt
+        device = tensor.device
+        op = ops.get(device)
+        if op is None:
+            op = ops[device] = get_accelerator(device).create_op_builder(name).load()
+        return op
+
+    return find

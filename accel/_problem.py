@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypedDict
 
 import torch
 from torch import Tensor
+
+from accel._formats import Encoding
+from accel._quantized import Cache, from_parts, parts_of
 
 Window = tuple[int | None, int | None]
 Result = tuple[Tensor, Tensor | None]
@@ -17,14 +21,15 @@ class Problem(NamedTuple):
     """The arguments of `accel.attention`. Every front lowers to this."""
 
     q: Tensor
-    k: Tensor
-    v: Tensor
+    k: Cache
+    v: Cache
     kv_lens: Tensor | None = None
     kv_starts: Tensor | None = None
     block_table: Tensor | None = None
     cu_seqlens_q: Tensor | None = None
     cu_seqlens_k: Tensor | None = None
     bias: Tensor | None = None
+    draft_mask: Tensor | None = None
     alibi_slopes: Tensor | None = None
     sinks: Tensor | None = None
     scale: float | None = None
@@ -37,6 +42,7 @@ class Problem(NamedTuple):
     dropout_p: float = 0.0
     return_lse: bool = False
     num_splits: int | None = None
+    batch_invariant: bool = False
     backend: str | None = None
 
     @property
@@ -52,11 +58,24 @@ TENSOR_COUNT = Problem._fields.index("scale")
 TENSOR_NAMES = Problem._fields[:TENSOR_COUNT]
 _DEFAULTS = tuple(Problem._field_defaults.items())
 RAGGED_FEATURES = ("kv_lens", "kv_starts", "cu_seqlens_q", "cu_seqlens_k")
+QUANTIZED = "quantised caches"
 
 
 # Code that torch.compile traces calls these, since torch 2.8 cannot trace a named tuple's property.
 def tensors_of(problem: Problem) -> tuple[Tensor | None, ...]:
-    return tuple(problem)[:TENSOR_COUNT]  # type: ignore[return-value]
+    """The tensor fields, with a quantised cache's codes in its place; then K's and V's scales."""
+    (k, k_scales, _), (v, v_scales, _) = parts_of(problem.k), parts_of(problem.v)
+    others: Any = tuple(problem)[3:TENSOR_COUNT]
+    return problem.q, k, v, *others, k_scales, v_scales
+
+
+def from_tensors(
+    tensors: Sequence[Any], formats: Sequence[str | None], scalars: Sequence[Any]
+) -> Problem:
+    """The inverse of `tensors_of`, given the caches' formats and the other fields."""
+    q, k, v, *others, k_scales, v_scales = tensors
+    caches = from_parts(k, k_scales, formats[0]), from_parts(v, v_scales, formats[1])
+    return Problem._make([q, *caches, *others, *scalars])
 
 
 def options_of(problem: Problem) -> dict[str, Any]:
@@ -77,6 +96,7 @@ class Options(TypedDict, total=False):
     cu_seqlens_q: Tensor | None
     cu_seqlens_k: Tensor | None
     bias: Tensor | None
+    draft_mask: Tensor | None
     alibi_slopes: Tensor | None
     sinks: Tensor | None
     scale: float | None
@@ -88,6 +108,7 @@ class Options(TypedDict, total=False):
     softcap: float | None
     dropout_p: float
     num_splits: int | None
+    batch_invariant: bool
     backend: str | None
 
 
@@ -114,6 +135,9 @@ class Spec:
     left: int | None
     right: int | None
     """With `left`, the window. Causal attention has `right == 0`."""
+    k_encoding: Encoding | None
+    v_encoding: Encoding | None
+    """None unless that cache is quantised."""
     features: tuple[str, ...]
     """The options in use, and the derivatives needed. A backend must declare each to serve it."""
 

@@ -2,45 +2,35 @@
 
 from __future__ import annotations
 
-import numbers
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from accel._checks import (
+    FLOATS,
+    INTEGERS,
+    check_count,
+    check_flag,
+    check_number,
+    check_shape,
+    check_tensor,
+)
 from accel._context import context_needs
-from accel._problem import TENSOR_NAMES, Problem, Spec, Window, options_of, tensors_of
+from accel._formats import FP8_FORMATS
+from accel._problem import QUANTIZED, TENSOR_NAMES, Problem, Spec, Window, options_of, tensors_of
+from accel._quantized import Cache, QuantizedKV, encoding_of
 
-FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _WIDEST_WINDOW = 1 << 40  # Wider than any cache, and far from overflowing int64.
 _LARGEST_FP32 = 3e38
-_INTEGERS = (torch.int32, torch.int64)
-_INDEX_TENSORS = ("kv_lens", "kv_starts", "block_table", "cu_seqlens_q", "cu_seqlens_k")
-
-
-def check_tensor(name: str, value: object, dtypes: Collection[torch.dtype], like: Any) -> None:
-    """`value` must be a plain tensor of one of `dtypes`, on the device of `like`."""
-    if not isinstance(value, Tensor):
-        raise TypeError(f"{name}: expected a tensor, got {type(value).__name__}")
-    if value.layout != torch.strided or value.is_nested:
-        raise TypeError(f"{name}: expected a strided tensor, got a sparse or nested one")
-    if value.dtype not in dtypes:
-        expected = " or ".join([str(dtype) for dtype in dtypes])
-        raise TypeError(f"{name}: expected dtype {expected}, got {value.dtype}")
-    if value.device != like.device:
-        raise ValueError(f"{name}: expected device {like.device}, got {value.device}")
-
-
-def check_shape(name: str, tensor: Tensor, *axes: tuple[str, int | None]) -> None:
-    """Each axis is a label, and a size or None for any."""
-    if tensor.dim() != len(axes) or any(
-        size is not None and size != actual
-        for (_, size), actual in zip(axes, tensor.shape, strict=True)
-    ):
-        expected = ", ".join(label if size is None else f"{label}={size}" for label, size in axes)
-        raise ValueError(f"{name}: expected shape [{expected}], got {list(tensor.shape)}")
+# The other tensors hold indices.
+_DTYPES = {
+    "bias": (*FLOATS, torch.bool),
+    "draft_mask": (torch.bool,),
+    "alibi_slopes": FLOATS,
+    "sinks": FLOATS,
+}
 
 
 def validate(problem: Problem) -> Spec:
@@ -74,56 +64,58 @@ def validate(problem: Problem) -> Spec:
         scale=head_dim**-0.5 if problem.scale is None else float(problem.scale),
         left=left,
         right=0 if problem.causal else right,
+        k_encoding=encoding_of(problem.k),
+        v_encoding=encoding_of(problem.v),
         features=_features(problem),
     )
     _check_score_terms(problem, spec)
     return spec
 
 
+def check_cache(name: str, cache: Cache, like: Tensor) -> None:
+    """`cache` must be quantised, or have the dtype of `like`."""
+    if isinstance(cache, QuantizedKV):
+        data = check_tensor(name, cache.data, (cache.data.dtype,), like)
+    elif isinstance(cache, Tensor) and cache.dtype in (torch.int8, torch.uint8, torch.int32):
+        raise TypeError(f"{name}: got {cache.dtype}; wrap integer codes in an accel.QuantizedKV")
+    else:
+        is_fp8 = isinstance(cache, Tensor) and cache.dtype in FP8_FORMATS
+        data = check_tensor(name, cache, FP8_FORMATS if is_fp8 else (like.dtype,), like)
+    if data.dtype in FP8_FORMATS and data.requires_grad and torch.is_grad_enabled():
+        raise ValueError(f"{name}: fp8 codes have no gradient; detach them")
+
+
 def _check_types(problem: Problem) -> None:
     q = problem.q
     check_tensor("q", q, FLOATS, q)
-    check_tensor("k", problem.k, (q.dtype,), q)
-    check_tensor("v", problem.v, (q.dtype,), q)
-    for name, tensor in zip(TENSOR_NAMES[3:], tensors_of(problem)[3:], strict=True):
+    check_cache("k", problem.k, q)
+    check_cache("v", problem.v, q)
+    for name, tensor in zip(TENSOR_NAMES[3:], tuple(problem)[3:], strict=False):
         if tensor is not None:
-            floats = (*FLOATS, torch.bool) if name == "bias" else FLOATS
-            check_tensor(name, tensor, _INTEGERS if name in _INDEX_TENSORS else floats, q)
-
-
-def _count(name: str, value: Any, least: int) -> Any:
-    """As a Python integer, since NumPy's wrap around."""
-    if isinstance(value, bool) or not isinstance(value, (int, numbers.Integral, torch.SymInt)):
-        raise TypeError(f"{name}: expected an int, got {type(value).__name__}")
-    if value < least:
-        raise ValueError(f"{name}: expected at least {least}, got {value}")
-    return value if isinstance(value, (int, torch.SymInt)) else int(value)
-
-
-def _check_number(name: str, value: object) -> None:
-    if isinstance(value, bool) or not isinstance(value, (float, int, numbers.Real, torch.SymFloat)):
-        raise TypeError(f"{name}: expected a number, got {type(value).__name__}")
+            check_tensor(name, tensor, _DTYPES.get(name, INTEGERS), q)
 
 
 def _check_options(problem: Problem) -> None:
-    for name, flag in (("causal", problem.causal), ("return_lse", problem.return_lse)):
-        if not isinstance(flag, bool):
-            raise TypeError(f"{name}: expected True or False, got {flag!r}")
+    check_flag("causal", problem.causal)
+    check_flag("return_lse", problem.return_lse)
+    check_flag("batch_invariant", problem.batch_invariant)
     if problem.align not in ("bottom_right", "top_left"):
         raise ValueError(f"align: expected 'bottom_right' or 'top_left', got {problem.align!r}")
     if problem.scale is not None:
-        _check_number("scale", problem.scale)
+        check_number("scale", problem.scale)
         if not -_LARGEST_FP32 < problem.scale < _LARGEST_FP32:
             raise ValueError(f"scale: expected a finite number, got {problem.scale}")
     if problem.softcap is not None:
-        _check_number("softcap", problem.softcap)
+        check_number("softcap", problem.softcap)
         if not 1 / _LARGEST_FP32 < problem.softcap < _LARGEST_FP32:
             raise ValueError(f"softcap: expected a positive number or None, got {problem.softcap}")
-    _check_number("dropout_p", problem.dropout_p)
+    check_number("dropout_p", problem.dropout_p)
     if not 0 <= problem.dropout_p < 1:
         raise ValueError(f"dropout_p: expected a number in [0, 1), got {problem.dropout_p}")
+    if problem.dropout_p and problem.batch_invariant:
+        raise ValueError(f"dropout_p: expected 0 with batch_invariant, got {problem.dropout_p}")
     if problem.num_splits is not None:
-        _count("num_splits", problem.num_splits, 1)
+        check_count("num_splits", problem.num_splits, 1)
 
 
 def _window(window: Window | None) -> Window:
@@ -132,7 +124,9 @@ def _window(window: Window | None) -> Window:
     if not isinstance(window, (tuple, list)) or len(window) != 2:
         raise TypeError(f"window: expected a pair (left, right) or None, got {window!r}")
     name = "window (None leaves a side open)"
-    left, right = [None if n is None else min(_count(name, n, 0), _WIDEST_WINDOW) for n in window]
+    left, right = [
+        None if n is None else min(check_count(name, n, 0), _WIDEST_WINDOW) for n in window
+    ]
     return left, right
 
 
@@ -182,7 +176,7 @@ def _bound(side: str, given: int | None, offsets: Tensor | None, total: int) -> 
         return total
     if offsets is None:
         raise ValueError(f"max_seqlen_{side}: expected None without cu_seqlens_{side}, got {given}")
-    bound: int = _count(f"max_seqlen_{side}", given, 0)
+    bound: int = check_count(f"max_seqlen_{side}", given, 0)
     return bound
 
 
@@ -193,6 +187,9 @@ def _check_score_terms(problem: Problem, spec: Spec) -> None:
     if problem.alibi_slopes is not None:
         batch = [("batch", spec.batch)] if problem.alibi_slopes.dim() > 1 else []
         check_shape("alibi_slopes", problem.alibi_slopes, *batch, heads)
+    if problem.draft_mask is not None:
+        queries = ("queries", spec.max_queries)
+        check_shape("draft_mask", problem.draft_mask, ("batch", spec.batch), queries, queries)
     if problem.bias is not None:
         shape, full = (
             problem.bias.shape,
@@ -209,6 +206,8 @@ def _check_score_terms(problem: Problem, spec: Spec) -> None:
 
 def _features(problem: Problem) -> tuple[str, ...]:
     used = [name for name in options_of(problem) if name != "backend"]
+    if encoding_of(problem.k) is not None or encoding_of(problem.v) is not None:
+        used.append(QUANTIZED)
     return (*used, *context_needs(tensors_of(problem)))
 
 
@@ -245,13 +244,18 @@ def _check_range(name: str, tensor: Tensor | None, limits: Sequence[int]) -> lis
     return values
 
 
-def _packed_lengths(side: str, offsets: list[int], total: int, longest: int) -> list[int]:
+def packed_lengths(name: str, offsets: list[int], total: int) -> list[int]:
     lengths = [end - start for start, end in pairwise(offsets)]
     if offsets[0] != 0 or offsets[-1] > total or min(lengths, default=0) < 0:
         shown = offsets if len(offsets) <= 16 else f"{offsets[:8]} ... {offsets[-8:]}"
         raise ValueError(
-            f"cu_seqlens_{side}: expected offsets that rise from 0 to at most {total}, got {shown}"
+            f"{name}: expected offsets that rise from 0 to at most {total}, got {shown}"
         )
+    return lengths
+
+
+def _packed_lengths(side: str, offsets: list[int], total: int, longest: int) -> list[int]:
+    lengths = packed_lengths(f"cu_seqlens_{side}", offsets, total)
     if max(lengths, default=0) > longest:
         raise ValueError(f"max_seqlen_{side}: expected at least {max(lengths)}, got {longest}")
     return lengths

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 from accel._problem import Problem
+from accel._quantized import Cache, rearranged
+from accel._sample_caches import CACHES, fill_randomly
 
 
 @dataclass(frozen=True)
@@ -21,11 +23,27 @@ class Workload:
     queries: int = 1
     page_size: int = 0
     """0 for a dense cache, padded to the longest sequence."""
+    cache: str | None = None
+    """A key of `CACHES`, or None for a plain cache."""
+    value_dim: int = 0
+    """If it is given, V is the start of K, as in multi-head latent attention."""
 
     @property
     def cache_bytes(self) -> int:
         """The live keys and values: what any kernel has to read."""
-        return 2 * sum(self.lens) * self.kv_heads * self.head_dim * self.dtype.itemsize
+        one = self._cache((1, 1), "meta")
+        head = (
+            one.nbytes
+            if isinstance(one, Tensor) or one.scales is None or one.scales.dim() > 1
+            else one.data.nbytes
+        )
+        return sum(self.lens) * head * (1 if self.value_dim else 2)
+
+    def _cache(self, outer: tuple[int, int], device: torch.device | str) -> Cache:
+        shape = (*outer, self.kv_heads, self.head_dim)
+        if self.cache is None:
+            return torch.empty(shape, dtype=self.dtype, device=device).normal_()
+        return fill_randomly(CACHES[self.cache](shape, device))
 
     @property
     def page_counts(self) -> list[int]:
@@ -41,13 +59,11 @@ class Workload:
             pages = torch.randperm(sum(counts), dtype=torch.int32).split(counts)
             table = torch.nn.utils.rnn.pad_sequence(list(pages), batch_first=True).to(device)
 
-        def random(*shape: int) -> Tensor:
-            return torch.empty(*shape, self.head_dim, dtype=self.dtype, device=device).normal_()
-
+        q_shape, k = (batch, self.queries, self.q_heads, self.head_dim), self._cache(outer, device)
         return Problem(
-            random(batch, self.queries, self.q_heads),
-            random(*outer, self.kv_heads),
-            random(*outer, self.kv_heads),
+            torch.empty(q_shape, dtype=self.dtype, device=device).normal_(),
+            k,
+            k[..., : self.value_dim] if self.value_dim else self._cache(outer, device),
             kv_lens=torch.tensor(self.lens, dtype=torch.int32, device=device),
             block_table=table,
             causal=self.queries > 1,
@@ -60,6 +76,8 @@ class Workload:
             f"{self.q_heads}/{self.kv_heads} heads of {self.head_dim}",
             str(self.dtype).removeprefix("torch."),
         ]
+        words += [f"{self.cache} cache"] * (self.cache is not None)
+        words += [f"V its first {self.value_dim}"] * (self.value_dim > 0)
         words += [f"{self.queries} queries"] * (self.queries > 1)
         words += [f"pages of {self.page_size}"] * (self.page_size > 0)
         return ", ".join(words)
@@ -85,6 +103,10 @@ def with_lse(problem: Problem) -> Problem:
     return problem._replace(return_lse=True)
 
 
+def batch_invariant(problem: Problem) -> Problem:
+    return problem._replace(batch_invariant=True)
+
+
 def with_every_term(problem: Problem) -> Problem:
     q, table = problem.q, problem.block_table
     slots = problem.k.shape[1] * (1 if table is None else table.shape[1])
@@ -95,6 +117,7 @@ def with_every_term(problem: Problem) -> Problem:
         kv_lens=lens - starts,
         window=(slots // 2, 1),
         bias=q.new_empty(slots).normal_(),
+        draft_mask=torch.rand(len(q), q.shape[1], q.shape[1], device=q.device) < 0.7,
         alibi_slopes=torch.rand(q.shape[-2], device=q.device) / 64,
         sinks=torch.randn(q.shape[-2], device=q.device),
         softcap=30.0,
@@ -107,8 +130,8 @@ def packed_and_masked(problem: Problem) -> Problem:
     sequences = torch.arange(len(problem.q) + 1, device=problem.q.device)
     return problem._replace(
         q=problem.q.flatten(0, 1),
-        k=problem.k.flatten(0, 1),
-        v=problem.v.flatten(0, 1),
+        k=rearranged(problem.k, lambda x: x.flatten(0, 1)),
+        v=rearranged(problem.v, lambda x: x.flatten(0, 1)),
         cu_seqlens_q=sequences * problem.q.shape[1],
         cu_seqlens_k=sequences * problem.k.shape[1],
         max_seqlen_k=problem.k.shape[1],

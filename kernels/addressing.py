@@ -33,6 +33,15 @@ class Rows(NamedTuple):
     live: Any
 
 
+class Place(NamedTuple):
+    """Head vectors in a tensor."""
+
+    outer: Any
+    """The sequence or the page."""
+    token: Any
+    head: Any
+
+
 @triton.jit
 def offset(index: tl.tensor, stride: tl.tensor) -> tl.tensor:
     """A 64-bit product. Neither factor is negative, and unsigned it is a single instruction."""
@@ -89,9 +98,16 @@ def load_sequence(call: Call, b: tl.tensor) -> Sequence:
 
 @triton.jit
 def tile_rows(
-    seq: Sequence, kv_head: tl.tensor, q_tile: tl.tensor, COUNT: tl.constexpr, C: tl.constexpr
+    seq: Sequence,
+    kv_head: tl.tensor,
+    q_tile: tl.tensor,
+    COUNT: tl.constexpr,
+    C: tl.constexpr,
+    COPIES: tl.constexpr = 1,
 ) -> Rows:
     within = tl.arange(0, COUNT)
+    if COPIES > 1:
+        within %= tl.full([], COUNT // COPIES, tl.int32)
     row = (q_tile * C.rows + within).to(tl.uint32)
     query = (row // C.group).to(tl.int32)
     head = kv_head * C.group + (row % C.group).to(tl.int32)
@@ -99,37 +115,34 @@ def tile_rows(
 
 
 @triton.jit
-def _head_starts(
-    stride: tl.tuple,
-    outer: tl.tensor,
-    token: tl.tensor,
-    head: tl.tensor,
-    VECTOR: tl.constexpr,
-) -> tl.tensor:
-    vectors = offset(head, stride[2]) + offset(outer, stride[0]) + offset(token, stride[1])
-    return (vectors * VECTOR)[:, None]
+def token_offsets(stride: tl.tuple, place: Place) -> tl.tensor:
+    start = offset(place.head, stride[2]) + offset(place.outer, stride[0])
+    return start + offset(place.token, stride[1])
+
+
+@triton.jit
+def head_starts(stride: tl.tuple, place: Place, VECTOR: tl.constexpr) -> tl.tensor:
+    return (token_offsets(stride, place) * VECTOR)[:, None]
 
 
 @triton.jit
 def query_offsets(call: Call, seq: Sequence, rows: Rows, C: tl.constexpr) -> tl.tensor:
-    return _head_starts(call.stride.q, seq.number, seq.q_start + rows.query, rows.head, C.q_vector)
+    place = Place(seq.number, seq.q_start + rows.query, rows.head)
+    return head_starts(call.stride.q, place, C.q_vector)
 
 
 @triton.jit
-def cache_offsets(
+def find_keys(
     call: Call, seq: Sequence, kv_head: tl.tensor, keys: tl.tensor, C: tl.constexpr
-) -> Any:
-    """Where `keys` are in K and in V. They count from the sequence's first, and must all exist."""
+) -> Place:
+    """`keys` count from the sequence's first, and must all exist."""
     ptr, stride = call.ptr, call.stride
     outer, slot = seq.number, (seq.row_start + seq.k_start + keys).to(tl.uint32)
     if call.ptr.block_table is not None:
         table = ptr.block_table + offset(seq.number, stride.block_table[0])
         page = tl.load(table + offset(slot // C.page_size, stride.block_table[1]))
         outer, slot = _clamp(page, 0, call.size.pages - 1), slot % C.page_size
-    return (
-        _head_starts(stride.k, outer, slot, kv_head, C.k_vector),
-        _head_starts(stride.v, outer, slot, kv_head, C.v_vector),
-    )
+    return Place(outer, slot, kv_head)
 
 
 @triton.jit
@@ -151,6 +164,21 @@ def load_heads(
 
 
 @triton.jit
+def load_words(
+    cache: tl.tensor,
+    stride: tl.tuple,
+    place: Place,
+    FIRST: tl.constexpr,
+    COUNT: tl.constexpr,
+    S: tl.constexpr,
+) -> tl.tensor:
+    """The words that hold `COUNT` elements of each head, from `FIRST`."""
+    END: tl.constexpr = FIRST + COUNT if S.dim > FIRST + COUNT else S.dim
+    starts, first = head_starts(stride, place, S.vector), FIRST // S.planes
+    return load_heads(cache, starts, stride[3], END // S.planes, COUNT // S.planes, first)
+
+
+@triton.jit
 def store_result(call: Call, seq: Sequence, rows: Rows, state: State, C: tl.constexpr) -> None:
     if call.ptr.sinks is not None:
         sink = tl.load(call.ptr.sinks + offset(rows.head, call.stride.sinks[0]))
@@ -162,10 +190,8 @@ def store_result(call: Call, seq: Sequence, rows: Rows, state: State, C: tl.cons
     if call.ptr.cu_seqlens_q is not None:
         outer *= 0
     token = seq.q_start + rows.query
-    element = tl.arange(0, C.block_dv)[None, :]
-    start = ((outer * queries + token) * heads + rows.head) * C.value_dim
-    tl.store(
-        call.ptr.out + start[:, None] + element, out, rows.live[:, None] & (element < C.value_dim)
-    )
+    element = tl.arange(0, C.v.block)[None, :]
+    start = ((outer * queries + token) * heads + rows.head) * C.v.dim
+    tl.store(call.ptr.out + start[:, None] + element, out, rows.live[:, None] & (element < C.v.dim))
     if call.ptr.lse is not None:
         tl.store(call.ptr.lse + (outer * heads + rows.head) * queries + token, lse, rows.live)

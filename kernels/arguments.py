@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 # Positions are int32. Below this length, a position plus both sides of a window cannot overflow.
 MAX_LENGTH = 1 << 28
 OPEN_WINDOW = 2 * MAX_LENGTH
+MAX_BLOCK = 512  # The most elements of a head in one tile.
 
 
 class Pointers(NamedTuple):
@@ -22,8 +23,11 @@ class Pointers(NamedTuple):
     cu_seqlens_q: Any
     cu_seqlens_k: Any
     bias: Any
+    draft_mask: Any
     alibi_slopes: Any
     sinks: Any
+    k_scales: Any
+    v_scales: Any
     out: Any
     lse: Any
     partials: Any
@@ -33,8 +37,8 @@ class Pointers(NamedTuple):
 class Strides(NamedTuple):
     """A tuple for each input.
 
-    q, k and v have four: sequence or page, token, head and element. The first three count vectors,
-    which tells the compiler that rows are aligned.
+    q, k, v and the scales have four: sequence or page, token, head and word. The first three count
+    vectors, which tells the compiler that rows are aligned.
     """
 
     q: Any
@@ -46,8 +50,11 @@ class Strides(NamedTuple):
     cu_seqlens_q: Any
     cu_seqlens_k: Any
     bias: Any
+    draft_mask: Any
     alibi_slopes: Any
     sinks: Any
+    k_scales: Any
+    v_scales: Any
 
 
 class Sizes(NamedTuple):
@@ -58,6 +65,7 @@ class Sizes(NamedTuple):
     kv_heads: Any
     bias_rows: Any
     bias_columns: Any
+    draft_rows: Any
 
 
 class Terms(NamedTuple):
@@ -73,7 +81,7 @@ class Terms(NamedTuple):
 class Grid(NamedTuple):
     lanes: Any
     splits: Any
-    """A forced number of splits for each sequence, or None."""
+    """None, or the most splits of a sequence, if they must depend on its own length alone."""
 
 
 class Call(NamedTuple):
@@ -85,26 +93,67 @@ class Call(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Decoder:
+    """From a word to one of its codes, as an fp16. The steps are in this order."""
+
+    moves: tuple[tuple[int, int], ...] = ()
+    """For each field of the code, how far left it moves, and its mask there."""
+    flip: int = 0
+    ptx: str | None = None
+    """Does those two steps for two words at once."""
+    nan: int = 0
+    """What those steps make of the NaN code, if that is not a NaN."""
+    zero: float = 0.0
+    lift: float = 1.0
+    """A factor that clears the subnormals, for matrix units that may flush them."""
+    unit: float = 1.0
+    """The value of a code that comes out as 1."""
+
+
+@dataclass(frozen=True)
+class Storage:
+    """How the heads of K or of V are loaded. The defaults are a plain cache's."""
+
+    dim: int
+    block: int
+    tail: int
+    """A head is loaded as a block of elements and perhaps a tail. Both are powers of two."""
+    vector: int
+    """The words in one aligned load."""
+    decoders: tuple[Decoder, ...] = (Decoder(),)
+    """One for each plane."""
+    planes: int = 1
+    """The elements in a word."""
+    is_plain: bool = True
+    is_fp32: bool = False
+    scales: str | None = None
+    per_head: bool = False
+    per_token: bool = False
+    has_shift: bool = False
+    groups: int = 1
+    scales_per_word: int = 1
+
+
+@dataclass(frozen=True)
 class Variant:
     """The compile-time constants. No length or batch size is among them."""
 
     group: int
-    head_dim: int
-    value_dim: int
-    block_d: int
-    block_dv: int
+    k: Storage
+    v: Storage
+    v_in_k: bool
+    """Whether V is the block of K, as in multi-head latent attention, and so is not read again."""
     block_k: int
-    """The elements of a head in one product of queries and keys."""
+    """The elements of a head in one product of queries and keys, or 0 for all."""
     rows: int
     """The (query, head) pairs in a tile."""
+    copies: int
+    """Of each row: one for each group of a head that has its own scale."""
     block_m: int
-    """`rows`, padded to the smallest size that matrix instructions take."""
+    """`rows * copies`, padded to the smallest size that matrix instructions take."""
     block_n: int
     page_size: int
     q_vector: int
-    k_vector: int
-    v_vector: int
-    """The elements in one aligned load, or 1."""
     softcap: bool
     ragged: bool
     """Whether sequences can differ in length."""
@@ -114,6 +163,8 @@ class Variant:
     """Whether strides and units of work need 64 bits. Offsets always have them."""
     min_share: int
     """The fewest units of work that are worth a lane."""
+    min_split: int
+    """With `Grid.splits`, the fewest tiles of keys that are worth a split."""
     partial_size: int
     merge_width: int
     """The partial results in one load."""

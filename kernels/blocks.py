@@ -12,10 +12,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from accel._problem import Problem, Result, Spec
+from accel._problem import QUANTIZED, Problem, Result, Spec, Window
+from accel._quantized import Cache, parts_of, rearranged
 from accel.kernels.groups import Group, device_ranges, masked_groups, sliced_groups
 
 _SCORE_ELEMENTS = 1 << 24  # In a block, unless one query of each sequence has more.
+_DEQUANTISED_ELEMENTS = 1 << 21  # Of K or of V, at a time.
 
 
 class Block(NamedTuple):
@@ -41,6 +43,17 @@ Attend = Callable[[Block], Result]
 
 def accumulator(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def softmax_with_lse(logits: Tensor, axis: int) -> tuple[Tensor, Tensor]:
+    """Where every logit is -inf, gives weights of 0 and an LSE of -inf, with finite derivatives."""
+    if logits.shape[axis] == 0:
+        return logits, logits.sum(axis) - torch.inf
+    peak = logits.detach().amax(axis, keepdim=True)
+    is_empty = peak == -torch.inf
+    weights = (logits - peak.masked_fill(is_empty, 0)).exp()
+    total = weights.sum(axis, keepdim=True).masked_fill(is_empty, 1)
+    return weights / total, (peak + total.log()).squeeze(axis)
 
 
 def attend_in_blocks(problem: Problem, spec: Spec, attend: Attend, *, on_host: bool) -> Result:
@@ -70,7 +83,8 @@ def _lse_without_keys(problem: Problem, spec: Spec) -> Tensor:
 
 def _without_keys(problem: Problem, spec: Spec) -> Result:
     # Derived from the inputs, so that a backward pass through an empty batch works.
-    zero = torch.stack([x[..., :0].sum() for x in (problem.q, problem.k, problem.v)]).sum()
+    inputs = [parts_of(x)[0] for x in (problem.q, problem.k, problem.v)]
+    zero = torch.stack([x[..., :0].sum() for x in inputs if x.dtype == spec.dtype]).sum()
     out = zero.expand(spec.out_shape).clone(memory_format=torch.contiguous_format)
     lse = _lse_without_keys(problem, spec)[:, None].expand(spec.lse_shape)
     return out, lse.clone(memory_format=torch.contiguous_format) if problem.return_lse else None
@@ -105,22 +119,42 @@ def _attend_group(problem: Problem, spec: Spec, group: Group, attend: Attend) ->
 
     outs, lses = [], []
     for chunk in chunks:
-        out, lse = attend(_block(problem, spec, group, chunk))
+        out, lse = _attend_queries(problem, spec, group, chunk, attend)
         outs.append(out.flatten(1, 2).transpose(1, 2).to(spec.dtype))
         if problem.return_lse and lse is not None:
             lses.append(lse.flatten(1, 2).transpose(1, 2))
     return _join(outs, 1), _join(lses, 1) if lses else None
 
 
-def _block(problem: Problem, spec: Spec, group: Group, queries: slice) -> Block:
-    device, heads = group.q.device, (spec.kv_heads, spec.group)
+def _attend_queries(
+    problem: Problem, spec: Spec, group: Group, queries: slice, attend: Attend
+) -> Result:
+    """A quantised cache is dequantised a piece at a time, and `attend` must give the LSE."""
     keys, left, right = slice(0, group.k.shape[1]), spec.left, spec.right
-    if isinstance(group.diagonal, Tensor):
-        diagonal: int | Tensor = group.diagonal.view(-1, 1, 1, 1, 1)
-    else:
-        diagonal = group.diagonal
-        keys, left, right = _trim_to_window(spec, diagonal, queries, keys.stop)
+    if not isinstance(group.diagonal, Tensor):
+        keys, left, right = _trim_to_window(spec, group.diagonal, queries, keys.stop)
+    if not spec.uses(QUANTIZED) or torch.compiler.is_compiling():
+        return attend(_block(problem, spec, group, queries, keys, (left, right)))
 
+    width = len(group.q) * spec.kv_heads * max(spec.head_dim, spec.value_dim)
+    step, outs, lses = max(1, _DEQUANTISED_ELEMENTS // width), [], []
+    for first in range(keys.start, max(keys.stop, keys.start + 1), step):
+        piece = slice(first, min(first + step, keys.stop))
+        block = _block(problem, spec, group, queries, piece, (left, right))
+        out, lse = attend(block if first == keys.start else block._replace(sinks=None))
+        assert lse is not None
+        outs, lses = [*outs, out], [*lses, lse]
+        if len(outs) == 2:
+            weights, lse = softmax_with_lse(torch.stack(lses), 0)
+            outs, lses = [(torch.stack(outs) * weights[..., None]).sum(0)], [lse]
+    return outs[0], lses[0]
+
+
+def _block(
+    problem: Problem, spec: Spec, group: Group, queries: slice, keys: slice, window: Window
+) -> Block:
+    device, heads, (left, right) = group.q.device, (spec.kv_heads, spec.group), window
+    diagonal = _per_sequence(group.diagonal)
     conditions = [] if group.live is None else [group.live[:, None, None, None]]
     addend = None
     if left is not None or right is not None or problem.alibi_slopes is not None:
@@ -146,10 +180,14 @@ def _block(problem: Problem, spec: Spec, group: Group, queries: slice) -> Block:
         else:
             addend = bias if addend is None else addend + bias
 
+    if problem.draft_mask is not None:
+        conditions.append(_draft_keep(problem.draft_mask, group, queries, keys))
+
+    dtype = accumulator(spec.dtype) if spec.uses(QUANTIZED) else spec.dtype
     return Block(
-        q=group.q[:, queries].transpose(1, 2).unflatten(1, heads),
-        k=group.k[:, keys].transpose(1, 2),
-        v=group.v[:, keys].transpose(1, 2),
+        q=group.q[:, queries].to(dtype).transpose(1, 2).unflatten(1, heads),
+        k=_heads_first(group.k, keys, dtype),
+        v=_heads_first(group.v, keys, dtype),
         keep=functools.reduce(torch.logical_and, conditions) if conditions else None,
         addend=addend,
         sinks=None if problem.sinks is None else problem.sinks.view(*heads, 1, 1),
@@ -158,6 +196,24 @@ def _block(problem: Problem, spec: Spec, group: Group, queries: slice) -> Block:
         dropout_p=problem.dropout_p,
         splits=problem.num_splits or 1,
     )
+
+
+def _per_sequence(x: int | Tensor) -> int | Tensor:
+    return x.view(-1, 1, 1, 1, 1) if isinstance(x, Tensor) else x
+
+
+def _heads_first(cache: Cache, keys: slice, dtype: torch.dtype) -> Tensor:
+    piece = rearranged(cache, lambda x: x[:, keys])
+    return (piece.to(dtype) if isinstance(piece, Tensor) else piece.dequantize(dtype)).transpose(
+        1, 2
+    )
+
+
+def _draft_keep(draft_mask: Tensor, group: Group, queries: slice, keys: slice) -> Tensor:
+    mask = draft_mask[group.sequences, None, None, queries]
+    key = torch.arange(keys.start, keys.stop, device=mask.device).view(1, 1, 1, 1, -1)
+    column = (key - _per_sequence(group.first_draft)).expand(*mask.shape[:-1], -1)
+    return mask.gather(-1, column.clamp(0, mask.shape[-1] - 1)) | (column < 0)
 
 
 def _trim_to_window(

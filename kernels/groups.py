@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from accel._problem import RAGGED_FEATURES, Problem, Spec
+from accel._quantized import Cache, rearranged
 
 _CACHE_ELEMENTS = 1 << 26  # In a group, unless one sequence has more.
 
@@ -17,12 +18,14 @@ _CACHE_ELEMENTS = 1 << 26  # In a group, unless one sequence has more.
 class Group(NamedTuple):
     sequences: slice
     q: Tensor
-    k: Tensor
-    v: Tensor
+    k: Cache
+    v: Cache
     first_slot: int
     """The bias column of the first key."""
     diagonal: int | Tensor
     """The position of the first query among the keys: an int, or one for each sequence."""
+    first_draft: int | Tensor
+    """Likewise, the key that the first column of a draft mask stands for."""
     live: Tensor | None
     """`[sequences, keys]`, or None if every key is live. The others have been zeroed."""
 
@@ -32,7 +35,7 @@ def _batches(spec: Spec, start: int, end: int, keys: int) -> Iterator[slice]:
         yield slice(start, end)
         return
     elements = keys * spec.kv_heads * (spec.head_dim + spec.value_dim)
-    step = max(1, _CACHE_ELEMENTS // max(elements, 1))
+    step = 1 if spec.uses("batch_invariant") else max(1, _CACHE_ELEMENTS // max(elements, 1))
     for first in range(start, end, step):
         yield slice(first, min(first + step, end))
 
@@ -49,10 +52,9 @@ def sliced_groups(problem: Problem, spec: Spec) -> Iterator[Group]:
 
         for rows in _batches(spec, b, b + count, slots.stop - slots.start):
             q = _rows(problem.q, rows)[:, q_start:q_end]
-            k, v = (
-                _slice_cache(c, problem.block_table, rows, slots) for c in (problem.k, problem.v)
-            )
-            yield Group(rows, q, k, v, start + first, diagonal - first, None)
+            k, v = (_take(c, problem.block_table, rows, slots) for c in (problem.k, problem.v))
+            draft = length - queries - first
+            yield Group(rows, q, k, v, start + first, diagonal - first, draft, None)
         b += count
 
 
@@ -78,6 +80,10 @@ def _packed_ranges(offsets: Tensor | None) -> list[tuple[int, int]]:
 def _rows(tensor: Tensor, rows: slice) -> Tensor:
     is_packed = tensor.dim() == 3
     return tensor.expand(rows.stop - rows.start, -1, -1, -1) if is_packed else tensor[rows]
+
+
+def _take(cache: Cache, table: Tensor | None, rows: slice, slots: slice) -> Cache:
+    return rearranged(cache, lambda x: _slice_cache(x, table, rows, slots))
 
 
 def _slice_cache(cache: Tensor, table: Tensor | None, rows: slice, slots: slice) -> Tensor:
@@ -118,14 +124,24 @@ def masked_groups(problem: Problem, spec: Spec) -> Iterator[Group]:
             q = _unpack(problem.q, q_start[rows], min(spec.max_queries, spec.queries))
             exists = torch.arange(q.shape[1], device=device) < queries[rows, None]
             q = torch.where(exists[..., None, None], q, 0)  # A NaN here would reach k's gradient.
-        caches = []
-        for cache in (problem.k, problem.v):
-            if spec.packed_k:
-                dense = _unpack(cache, row_start[rows], keys)
-            else:
-                dense = _slice_cache(cache, problem.block_table, rows, slice(0, keys))
-            caches.append(torch.where(live[..., None, None], dense, 0))
-        yield Group(rows, q, caches[0], caches[1], 0, diagonal[rows], live)
+        starts = row_start[rows] if spec.packed_k else None
+        k, v = (
+            _take_live(c, problem.block_table, rows, starts, live) for c in (problem.k, problem.v)
+        )
+        yield Group(rows, q, k, v, 0, diagonal[rows], (start + length - queries)[rows], live)
+
+
+def _take_live(
+    cache: Cache, table: Tensor | None, rows: slice, packed_starts: Tensor | None, live: Tensor
+) -> Cache:
+    def take(x: Tensor) -> Tensor:
+        if packed_starts is None:
+            dense = _slice_cache(x, table, rows, slice(0, live.shape[1]))
+        else:
+            dense = _unpack(x, packed_starts, live.shape[1])
+        return torch.where(live[..., None, None], dense, 0)
+
+    return rearranged(cache, take)
 
 
 def device_ranges(

@@ -3,7 +3,15 @@
 import triton
 import triton.language as tl
 
-from accel.kernels.addressing import cache_offsets, load_sequence, offset, query_offsets, tile_rows
+from accel.kernels.addressing import (
+    Place,
+    find_keys,
+    head_starts,
+    load_sequence,
+    offset,
+    query_offsets,
+    tile_rows,
+)
 from accel.kernels.arguments import Call
 from accel.kernels.scores import visible_keys
 
@@ -39,9 +47,15 @@ def await_previous_kernel(call: Call) -> None:
 
 
 @triton.jit
-def _prefetch_heads(starts: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
-    element = (tl.arange(0, (BLOCK + 63) // 64) * 64)[None, :]
-    _to_l2(starts + element, element < WIDTH)
+def _prefetch_heads(starts: tl.tensor, WORDS: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    word = (tl.arange(0, (BLOCK + 63) // 64) * 64)[None, :]
+    _to_l2(starts + word, word < WORDS)
+
+
+@triton.jit
+def _prefetch_cache(cache: tl.tensor, stride: tl.tuple, place: Place, S: tl.constexpr) -> None:
+    starts = cache + head_starts(stride, place, S.vector)
+    _prefetch_heads(starts, S.dim // S.planes, S.block // S.planes)
 
 
 @triton.jit
@@ -49,13 +63,16 @@ def prefetch_tile(
     call: Call, b: tl.tensor, kv_head: tl.tensor, tile: tl.tensor, C: tl.constexpr
 ) -> None:
     """Starts fetching sequence `b`'s queries and a tile of its keys, before the loop is set up."""
+    K: tl.constexpr = C.k
+    V: tl.constexpr = C.v
     ptr, seq = call.ptr, load_sequence(call, b)
     start, end = visible_keys(call, seq, 0, seq.q_len - 1)
     start += tile.to(tl.int32) * C.block_n
     if start < end:
         q = query_offsets(call, seq, tile_rows(seq, kv_head, 0, C.rows, C), C)
-        _prefetch_heads(ptr.q + q, C.head_dim, C.block_d)
+        _prefetch_heads(ptr.q + q, K.dim, K.block)
         keys = tl.minimum(start + tl.arange(0, C.block_n), end - 1)
-        k, v = cache_offsets(call, seq, kv_head, keys, C)
-        _prefetch_heads(ptr.k + k, C.head_dim, C.block_d)
-        _prefetch_heads(ptr.v + v, C.value_dim, C.block_dv)
+        place = find_keys(call, seq, kv_head, keys, C)
+        _prefetch_cache(ptr.k, call.stride.k, place, K)
+        if not C.v_in_k:
+            _prefetch_cache(ptr.v, call.stride.v, place, V)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from accel._problem import Problem, Result, Spec
+from accel._quantized import parts_of
 from accel.kernels import sdpa
 from accel.kernels.blocks import Block
 
@@ -24,25 +25,29 @@ def _fused(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, block: Block) -
 
 
 def suits_paged_decode(problem: Problem, spec: Spec) -> bool:
+    k, v = problem.k, problem.v
     return (
-        set(spec.features) - {"scale", "causal"} == {"block_table", "kv_lens"}
+        isinstance(k, Tensor)
+        and isinstance(v, Tensor)
+        and set(spec.features) - {"scale", "causal"} == {"block_table", "kv_lens"}
         and spec.page_size in _PAGE_SIZES
         and spec.dtype == torch.float32
         and spec.queries == 1
         and spec.batch > 0
-        and problem.k.stride() == problem.v.stride()
-        and problem.k.shape == problem.v.shape
-        and (problem.k.is_contiguous() or problem.k.transpose(1, 2).is_contiguous())
+        and k.stride() == v.stride()
+        and k.shape == v.shape
+        and (k.is_contiguous() or k.transpose(1, 2).is_contiguous())
     )
 
 
 def paged_decode(problem: Problem, spec: Spec, lens: Tensor, table: Tensor) -> Tensor:
     """Reads the pages in place. No length may be 0."""
     q = problem.q[:, 0].contiguous()
+    k, v = (parts_of(cache)[0].transpose(1, 2) for cache in (problem.k, problem.v))
     out = torch.empty_like(q)
     kv_head = torch.arange(spec.q_heads, dtype=torch.int32, device=q.device) // spec.group
     torch.ops.torch_ipex.single_query_cached_kv_attention(
-        out, q, problem.k.transpose(1, 2), problem.v.transpose(1, 2), kv_head, spec.scale,
+        out, q, k, v, kv_head, spec.scale,
         table.int().contiguous(), lens.int().contiguous(), spec.page_size, int(lens.max()),
         None, -1, 1.0, 1.0, -1.0,  # No ALiBi, window, cache scales or soft cap.
     )  # fmt: skip

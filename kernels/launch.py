@@ -34,12 +34,16 @@ _ELEMENT_TYPES = {
     torch.float32: "fp32",
     torch.float64: "fp64",
     torch.bool: "u8",
+    torch.uint8: "u8",
+    torch.uint16: "u16",
+    torch.uint32: "u32",
     torch.int32: "i32",
     torch.int64: "i64",
 }
 
-Launch = Callable[[int, Sequence[Any]], None]
-"""Takes a stream of the current device, and the kernel's tensors with None for an absent one."""
+Launch = Callable[..., None]
+"""Takes a stream of the current device, the kernel's tensors with None for an absent one, and any
+last arguments that were not bound."""
 
 A = TypeVar("A")
 R = TypeVar("R")
@@ -48,8 +52,9 @@ R = TypeVar("R")
 @dataclass(frozen=True)
 class Pointer:
     dtype: torch.dtype
-    aligned: bool = False
-    """Whether the address is a multiple of 16 bytes."""
+    """What the kernel reads there, whatever the tensor's own dtype."""
+    alignment: int = 0
+    """The bytes that the address is a multiple of, if that is more than `dtype` implies."""
 
 
 @dataclass(frozen=True)
@@ -78,9 +83,9 @@ class Kernel:
             if leaf is None or isinstance(leaf, Constant)
         }
         hints = {
-            path: [["tt.divisibility", 16]]
+            path: [["tt.divisibility", leaf.alignment]]
             for path, leaf in leaves.items()
-            if isinstance(leaf, Pointer) and leaf.aligned
+            if isinstance(leaf, Pointer) and leaf.alignment > leaf.dtype.itemsize
         }
         types = dict(zip(self.function.arg_names, _type_names(self.signature), strict=True))
         source = ASTSource(self.function, types, constants, hints)
@@ -101,19 +106,31 @@ class Kernel:
     def bind(self, device: torch.device, programs: int, *scalars: Any) -> Launch:
         """A launch of `programs` programs. `scalars` are the arguments after the pointers."""
         if programs == 0:
-            return lambda stream, tensors: None
+            return lambda stream, tensors, *rest: None
         if self.is_interpreted:
-            return lambda stream, tensors: self._interpret(programs, tensors, scalars)
+            return lambda stream, tensors, *rest: self._interpret(programs, tensors, scalars + rest)
         binary = _load(self, device)
         # What binary[grid](...) calls, less the profiler's hooks, which cost a quarter of a launch.
         run, function, metadata = binary.run, binary.function, binary.packed_metadata
         # The launcher unpacks plain tuples much faster than named ones.
         scalars = tuple(tuple(x) if isinstance(x, tuple) else x for x in scalars)
 
-        def launch(stream: int, tensors: Sequence[Any]) -> None:
+        def launch(stream: int, tensors: Sequence[Any], *rest: int) -> None:
             # Given an address rather than a tensor, Triton does not ask the driver about it.
             addresses = tuple([None if t is None else t.data_ptr() for t in tensors])
-            run(programs, 1, 1, stream, function, metadata, None, None, None, addresses, *scalars)
+            run(
+                programs,
+                1,
+                1,
+                stream,
+                function,
+                metadata,
+                None,
+                None,
+                None,
+                addresses,
+                *scalars + rest,
+            )
 
         return launch
 
@@ -125,7 +142,8 @@ class Kernel:
         import numpy  # The interpreter's own dependency.
 
         pointers = self.signature[0]._make(
-            t.view(torch.uint8) if t is not None and t.dtype == torch.bool else t for t in tensors
+            t if t is None else _reinterpreted(t, declared.dtype)
+            for t, declared in zip(tensors, self.signature[0], strict=True)
         )
         # log(0) is how an empty row gets its LSE, and overflow to infinity is well defined.
         with numpy.errstate(all="ignore"):
@@ -171,6 +189,13 @@ class Runtime:
                 return function(argument)
 
         return on_device
+
+
+def _reinterpreted(tensor: torch.Tensor, dtype: torch.dtype) -> Any:
+    if tensor.element_size() == 1:
+        tensor = tensor.view(torch.uint8)
+    word = torch.uint8 if dtype == torch.bool else dtype
+    return triton.reinterpret(tensor, getattr(triton.language, str(word).removeprefix("torch.")))
 
 
 def _offline_target(device: Device) -> GPUTarget:

@@ -64,7 +64,7 @@ def _constants(dim: int) -> tuple[int, int, int]:
 
 
 def declare(dtype: torch.dtype, lse_dtype: torch.dtype, dim: int) -> Kernel:
-    out, lse = Pointer(dtype, aligned=True), Pointer(lse_dtype)
+    out, lse = Pointer(dtype, 16), Pointer(lse_dtype)
     sizes = ("i32", "i64", "i64", "i64")
     signature = (MergePointers(out, lse, out, lse), *sizes, *map(Constant, _constants(dim)))
     return Kernel(merge_partials, signature, (("num_warps", 4), ("num_stages", 1)))

@@ -18,24 +18,24 @@ def _save(call: Call, slot: tl.tensor, state: State, C: tl.constexpr) -> None:
     partial = call.ptr.partials + offset(slot, C.partial_size)
     row = tl.arange(0, state.acc.shape[0])
     live = row < C.rows
-    element = row[:, None] * C.block_dv + tl.arange(0, C.block_dv)[None, :]
+    element = row[:, None] * C.v.block + tl.arange(0, C.v.block)[None, :]
     tl.store(partial + element, state.acc, live[:, None])
-    tl.store(partial + C.rows * C.block_dv + row, state.peak, live)
-    tl.store(partial + C.rows * (C.block_dv + 1) + row, state.total, live)
+    tl.store(partial + C.rows * C.v.block + row, state.peak, live)
+    tl.store(partial + C.rows * (C.v.block + 1) + row, state.total, live)
 
 
 @triton.jit
 def _gather(call: Call, slot: tl.tensor, count: tl.tensor, C: tl.constexpr) -> State:
     """The merged state of `count` consecutive slots."""
     row, peer = tl.arange(0, C.rows)[:, None], tl.arange(0, C.merge_width)[None, :]
-    element = row[:, :, None] * C.block_dv + tl.arange(0, C.block_dv)[None, None, :]
-    state = empty_state(C.rows, C.block_dv)
+    element = row[:, :, None] * C.v.block + tl.arange(0, C.v.block)[None, None, :]
+    state = empty_state(C.rows, C.v.block)
     for first in tl.range(0, count, C.merge_width, num_stages=1):
         live = peer < count - first
         partial = call.ptr.partials + offset(slot + first, C.partial_size) + peer * C.partial_size
         acc = tl.load(partial[:, :, None] + element, live[:, :, None], other=0.0)
-        peak = tl.load(partial + C.rows * C.block_dv + row, live, other=float("-inf"))
-        total = tl.load(partial + C.rows * (C.block_dv + 1) + row, live, other=0.0)
+        peak = tl.load(partial + C.rows * C.v.block + row, live, other=float("-inf"))
+        total = tl.load(partial + C.rows * (C.v.block + 1) + row, live, other=0.0)
         state = fold_states(state, State(peak, total, acc))
     return state
 

@@ -7,18 +7,7 @@ import functools
 import torch
 from torch import Tensor
 
-from accel.kernels.blocks import Block, accumulator
-
-
-def softmax_with_lse(logits: Tensor, axis: int) -> tuple[Tensor, Tensor]:
-    """Where every logit is -inf, gives weights of 0 and an LSE of -inf, with finite derivatives."""
-    if logits.shape[axis] == 0:
-        return logits, logits.sum(axis) - torch.inf
-    peak = logits.detach().amax(axis, keepdim=True)
-    is_empty = peak == -torch.inf
-    weights = (logits - peak.masked_fill(is_empty, 0)).exp()
-    total = weights.sum(axis, keepdim=True).masked_fill(is_empty, 1)
-    return weights / total, (peak + total.log()).squeeze(axis)
+from accel.kernels.blocks import Block, accumulator, softmax_with_lse
 
 
 def attend(block: Block) -> tuple[Tensor, Tensor]:

@@ -4,6 +4,9 @@ An *item* is one tile of query rows with all its keys. Items lie end to end on a
 *units*: one for each tile of keys, and one for starting up. Each *lane* takes an equal stretch of
 the line, and has one program for each KV head. So a long sequence is split among many lanes, short
 ones share a lane, and the grid does not depend on any length.
+
+With `Grid.splits`, a unit is instead one split of an item, and has a lane to itself. How an item is
+split and merged then depends on its own length, and not on the rest of the batch.
 """
 
 from typing import Any, NamedTuple
@@ -40,7 +43,9 @@ def measure(call: Call, seq: Sequence, C: tl.constexpr) -> Extent:
     start, end = visible_keys(call, seq, 0, seq.q_len - 1)
     keys = tl.minimum(tl.maximum(end - start, 0), call.term.left + call.term.right + C.rows)
     key_tiles = _tiles(keys, C.block_n)
-    item_units = key_tiles + 1 if call.grid.splits is None else call.grid.splits
+    item_units = key_tiles + 1
+    if call.grid.splits is not None:
+        item_units = tl.minimum(tl.maximum(_tiles(key_tiles, C.min_split), 1), call.grid.splits)
     q_tiles = _tiles(seq.q_len * C.group, C.rows)
     if C.wide:
         q_tiles = q_tiles.to(tl.int64)
@@ -134,5 +139,5 @@ def key_range(
     first_key, end_key = visible_keys(call, seq, first_query, last_query)
     step = C.block_n
     if call.grid.splits is not None:
-        step *= tl.cdiv(extent.key_tiles, call.grid.splits)
+        step *= tl.cdiv(extent.key_tiles, extent.item_units)
     return first_key + start * step, tl.minimum(first_key + end * step, end_key)

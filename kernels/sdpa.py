@@ -15,7 +15,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from accel._problem import Result
 from accel.kernels import reference
-from accel.kernels.blocks import Block, accumulator
+from accel.kernels.blocks import Block, accumulator, softmax_with_lse
 
 Fused = Callable[[Tensor, Tensor, Tensor, Tensor | None, Block], Result]
 
@@ -46,7 +46,7 @@ def attend_with_lse(block: Block, fused: Fused = _cpu_fused) -> Result:
     if block.sinks is None or lse is None or block.k.shape[2] == 0:
         return out, lse  # Without keys, the reference has added the sinks.
     logits = torch.stack(torch.broadcast_tensors(lse, block.sinks[..., 0].to(lse.dtype)))
-    weights, lse = reference.softmax_with_lse(logits, 0)
+    weights, lse = softmax_with_lse(logits, 0)
     return out * weights[0, ..., None], lse
 
 

@@ -30,7 +30,7 @@ def empty_state(ROWS: tl.constexpr, WIDTH: tl.constexpr) -> State:
 
 
 @triton.jit
-def _raise_peak(old: tl.tensor, candidate: tl.tensor) -> Any:
+def raise_peak(old: tl.tensor, candidate: tl.tensor) -> Any:
     """The new peak, the same made safe to subtract, and the factor that rescales the old sums."""
     peak = tl.maximum(old, candidate)
     origin = tl.where(peak == float("-inf"), 0.0, peak)
@@ -46,7 +46,7 @@ def begin_tiles(ROWS: tl.constexpr, KEYS: tl.constexpr, WIDTH: tl.constexpr) -> 
 
 @triton.jit
 def fold_tile(state: State, scores: tl.tensor, v: tl.tensor) -> State:
-    peak, origin, decay = _raise_peak(state.peak, tl.max(scores, 1))
+    peak, origin, decay = raise_peak(state.peak, tl.max(scores, 1))
     weights = exp(scores - origin[:, None])
     acc = tl.dot(weights.to(v.dtype), v, state.acc * decay[:, None], input_precision="ieee")
     return State(peak, state.total * decay[:, None] + weights, acc)
@@ -60,7 +60,7 @@ def end_tiles(state: State) -> State:
 @triton.jit
 def fold_states(state: State, others: State) -> State:
     """Folds in states that are stacked along axis 1."""
-    peak, origin, decay = _raise_peak(state.peak, tl.max(others.peak, 1))
+    peak, origin, decay = raise_peak(state.peak, tl.max(others.peak, 1))
     weights = exp(others.peak - origin[:, None])
     total = state.total * decay + tl.sum(others.total * weights, 1)
     acc = state.acc * decay[:, None] + tl.sum(others.acc * weights[:, :, None], 1)
@@ -70,7 +70,7 @@ def fold_states(state: State, others: State) -> State:
 @triton.jit
 def fold_sink(state: State, logit: tl.tensor) -> State:
     """Folds in one more score for each row, whose value is zero."""
-    peak, origin, decay = _raise_peak(state.peak, logit)
+    peak, origin, decay = raise_peak(state.peak, logit)
     return State(peak, state.total * decay + exp(logit - origin), state.acc * decay[:, None])
 
 

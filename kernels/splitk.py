@@ -6,32 +6,21 @@ import triton.language as tl
 from accel.kernels.addressing import (
     Rows,
     Sequence,
-    cache_offsets,
-    load_heads,
+    find_keys,
     load_sequence,
+    load_words,
     query_offsets,
     store_result,
     tile_rows,
 )
 from accel.kernels.arguments import Call, Grid, Pointers, Sizes, Strides, Terms
 from accel.kernels.hints import await_previous_kernel, loop_condition, prefetch_tile
+from accel.kernels.keys import load_keys, load_queries, multiply, multiply_in_pieces
 from accel.kernels.partials import merge_shared_item
 from accel.kernels.schedule import key_range, lane_of, lane_start, locate, measure, survey
 from accel.kernels.scores import score_tile
 from accel.kernels.softmax import State, begin_tiles, end_tiles, fold_tile
-
-
-@triton.jit
-def _product_in_pieces(
-    call: Call, q_starts: tl.tensor, k_starts: tl.tensor, C: tl.constexpr
-) -> tl.tensor:
-    """For cards whose registers cannot hold a tile of whole heads."""
-    product = tl.full([C.block_m, C.block_n], 0.0, tl.float32)
-    for first in tl.range(0, C.head_dim, C.block_k, num_stages=1):
-        q = load_heads(call.ptr.q, q_starts, call.stride.q[3], C.head_dim, C.block_k, first)
-        k = load_heads(call.ptr.k, k_starts, call.stride.k[3], C.head_dim, C.block_k, first)
-        product = tl.dot(q, k.T, product, input_precision="ieee")
-    return product
+from accel.kernels.values import begin_codes, end_codes, fold_codes, join_copies
 
 
 @triton.jit
@@ -44,23 +33,29 @@ def _attend(
     end: tl.tensor,
     C: tl.constexpr,
 ) -> State:
-    ptr, stride = call.ptr, call.stride
+    V: tl.constexpr = C.v
     q_starts = query_offsets(call, seq, rows, C)
-    if C.block_k == C.block_d:
-        q = load_heads(ptr.q, q_starts, stride.q[3], C.head_dim, C.block_d)
-    state = begin_tiles(C.block_m, C.block_n, C.block_dv)
+    if not C.block_k:
+        q = load_queries(call, q_starts, kv_head, C)
+    sums = begin_tiles(C.block_m, C.block_n, V.block) if V.is_plain else begin_codes(C)
     for first in range(start, end, C.block_n):
-        keys = first + tl.arange(0, C.block_n)
         # Past the end, the last key is read again and hidden. That is cheaper than a masked load.
-        k_starts, v_starts = cache_offsets(call, seq, kv_head, tl.minimum(keys, end - 1), C)
-        if C.block_k == C.block_d:
-            k = load_heads(ptr.k, k_starts, stride.k[3], C.head_dim, C.block_d)
-            product = tl.dot(q, k.T, input_precision="ieee")
+        keys = tl.minimum(first + tl.arange(0, C.block_n), end - 1)
+        place = find_keys(call, seq, kv_head, keys, C)
+        if C.block_k:
+            product = multiply_in_pieces(call, q_starts, place, C)
         else:
-            product = _product_in_pieces(call, q_starts, k_starts, C)
-        v = load_heads(ptr.v, v_starts, stride.v[3], C.value_dim, C.block_dv)
-        state = fold_tile(state, score_tile(call, seq, rows, keys, end, product, C), v)
-    return end_tiles(state)
+            k = load_keys(call, place, C)
+            product = multiply(call, q, k, place, C)
+        v = k[0] if C.v_in_k else load_words(call.ptr.v, call.stride.v, place, 0, V.block, V)
+        scores = score_tile(call, seq, rows, first, end, product, C)
+        sums = (
+            fold_tile(sums, scores, v)
+            if V.is_plain
+            else fold_codes(call, sums, scores, v, place, C)
+        )
+    state = end_tiles(sums) if V.is_plain else end_codes(call, sums, kv_head, C)
+    return join_copies(state, C) if C.copies > 1 else state
 
 
 @triton.jit
@@ -102,14 +97,15 @@ def splitk_attention(
                 first_lane = lane_of(line, item_start)
                 members = lane_of(line, item_start + extent.item_units - 1) - first_lane + 1
 
-            rows = tile_rows(seq, kv_head, q_tile, C.block_m, C)
+            rows = tile_rows(seq, kv_head, q_tile, C.block_m, C, C.copies)
             first_key, end_key = key_range(call, seq, extent, q_tile, start, end, C)
             state = _attend(call, seq, rows, kv_head, first_key, end_key, C)
             if C.prefetch and unit < stop:
                 prefetch_tile(call, b + 1, kv_head, tl.zeros_like(b), C)
 
             if members == 1:
-                store_result(call, seq, rows, state, C)
+                out_rows = tile_rows(seq, kv_head, q_tile, C.block_m // C.copies, C)
+                store_result(call, seq, out_rows, state, C)
             else:
                 # An item owns two slots for each boundary between its lanes.
                 slots = 2 * (kv_head * line.lanes + first_lane)

@@ -8,6 +8,7 @@ from accel.kernels.arguments import Grid
 
 _MIN_KEYS_PER_LANE = 64
 _SHORT_KEYS = 1024
+_MIN_INVARIANT_KEYS = 512  # In a split: enough to hide its start and its merge.
 _MERGE_KEYS = 448  # Untidy splits cost a lane about as long as this many more keys.
 
 
@@ -23,8 +24,19 @@ def wanted_rows(spec: Spec) -> int:
     """The query rows that a typical sequence has for each KV head."""
     if not spec.packed_q:
         return spec.queries * spec.group
+    if spec.uses("batch_invariant"):
+        return max(16, spec.group)
     # Any tile is right for any packed batch. A floor keeps their number, and the compiles, few.
     return max(16, min(spec.max_queries, cdiv(spec.queries, max(spec.batch, 1))) * spec.group)
+
+
+def row_copies(spec: Spec) -> int:
+    """One for each group of a head that has its own scale."""
+    return next_power_of_2(max(e.groups if e else 1 for e in (spec.k_encoding, spec.v_encoding)))
+
+
+def min_split(spec: Spec, config: Config) -> int:
+    return 1 if spec.uses("num_splits") else cdiv(_MIN_INVARIANT_KEYS, config.block_n)
 
 
 def min_share(config: Config) -> int:
@@ -44,11 +56,14 @@ def choose_grid(
     if spec.left is not None and spec.right is not None:
         keys = min(keys, spec.left + spec.right + cdiv(rows, spec.group))
     key_tiles = max(1, cdiv(keys, config.block_n))
-    if num_splits is not None:
-        splits = min(int(num_splits), key_tiles)  # Any more would be empty.
-        return Grid(items * splits, splits)
-
     programs = compute_units * config.programs_per_unit
+    if spec.uses("num_splits", "batch_invariant"):
+        # By default, as many as one sequence needs to fill the card. Any more would be empty.
+        splits = int(num_splits or max(1, programs // spec.kv_heads))
+        splits = min(splits, cdiv(key_tiles, min_split(spec, config)))
+        # Packed queries that follow the last sequence have no keys, but need lanes too.
+        return Grid(items * splits + spec.packed_q * cdiv(spec.queries * spec.group, rows), splits)
+
     # Alone on its compute unit, a program leaves memory idle while it starts each of many items.
     # That matters if they are short, and a page table's width does not say.
     may_be_short = keys <= _SHORT_KEYS or spec.page_size > 0

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from accel._device import Device
-from accel._problem import RAGGED_FEATURES, TENSOR_COUNT, Problem, Result, Spec
+from accel._problem import QUANTIZED, RAGGED_FEATURES, TENSOR_COUNT, Problem, Result, Spec
+from accel._quantized import parts_of
 from accel._tuning.config import MIN_TILE, Config
-from accel.kernels import workspace
+from accel.kernels import storage, workspace
 from accel.kernels.arguments import (
     OPEN_WINDOW,
     Grid,
@@ -24,23 +24,42 @@ from accel.kernels.arguments import (
 )
 from accel.kernels.launch import Constant, Kernel, Pointer, Runtime
 from accel.kernels.splitk import splitk_attention
-from accel.kernels.splitk_grid import cdiv, choose_grid, min_share, next_power_of_2, wanted_rows
+from accel.kernels.splitk_grid import (
+    cdiv,
+    choose_grid,
+    min_share,
+    min_split,
+    next_power_of_2,
+    row_copies,
+    wanted_rows,
+)
+from accel.kernels.storage import View
 
 _MERGE_FLOATS_PER_WARP = 2048
+_RANKS = {"block_table": 2, "bias": 4, "draft_mask": 3, "alibi_slopes": 2}  # The others have 1.
+
+
+class _Views(NamedTuple):
+    q: View
+    k: View
+    v: View
+    k_scales: View | None
+    v_scales: View | None
 
 
 class SplitK:
     """The kernel and grid for every call with the layout and options of `problem`."""
 
     def __init__(self, problem: Problem, spec: Spec, device: Device, config: Config) -> None:
-        config = _adapted(config, problem, device)
+        views = _views(problem, spec)
+        config = _adapted(config, spec, views, device)
         self.config, self._problem, self._spec = config, problem, spec
-        self.variant = _variant(problem, spec, config)
+        self.variant = _variant(problem, spec, views, config, device)
         self.grid = choose_grid(
             spec, problem.num_splits, self.variant.rows, config, device.compute_units
         )
-        self._strides = _strides(problem, self.variant)
-        self.kernel = _declare(problem, self._strides, self.variant, config)
+        self._strides = _strides(problem, views)
+        self.kernel = _declare(problem, views, self._strides, self.variant, config)
 
     @property
     def scratch_floats(self) -> int:
@@ -58,6 +77,7 @@ class SplitK:
         runtime = Runtime(device)
         new_out = runtime.allocator(spec.out_shape, spec.dtype)
         new_lse = runtime.allocator(spec.lse_shape, torch.float32)
+        is_plain = not spec.uses(QUANTIZED)
 
         def run(problem: Problem) -> Result:
             out, lse = new_out(), new_lse() if return_lse else None
@@ -66,81 +86,119 @@ class SplitK:
                 scratch = workspace.for_capture(device, floats, counters)
             else:
                 scratch = workspace.for_stream(device, stream, floats, counters)
-            launch(stream, (*problem[:TENSOR_COUNT], out, lse, scratch.partials, scratch.arrivals))
+            inputs = (*problem[:TENSOR_COUNT], None, None) if is_plain else problem.tensors
+            launch(stream, (*inputs, out, lse, scratch.partials, scratch.arrivals))
             return out, lse
 
         return runtime.guarded(run)
 
 
-def _adapted(config: Config, problem: Problem, device: Device) -> Config:
+def _views(problem: Problem, spec: Spec) -> _Views:
+    (k, k_scales, _), (v, v_scales, _) = parts_of(problem.k), parts_of(problem.v)
+    return _Views(
+        storage.view_elements(problem.q),
+        storage.view_cache(k, spec.k_encoding),
+        storage.view_cache(v, spec.v_encoding),
+        storage.view_scales(k_scales, spec.k_encoding),
+        storage.view_scales(v_scales, spec.v_encoding),
+    )
+
+
+def _adapted(config: Config, spec: Spec, views: _Views, device: Device) -> Config:
     """A table's rows are for aligned caches with no bias. Either needs more registers."""
-    if min(_vector(problem.k), _vector(problem.v)) == 1:
+    # Alignment can depend on the batch size, and an invariant call's tiles must not.
+    if min(views.k.alignment, views.v.alignment) < 16 and not spec.uses("batch_invariant"):
         config = replace(config, block_n=max(MIN_TILE, config.block_n // 2))
-    if problem.bias is not None and device.vendor == "cuda" and config.num_warps <= 8:
+    if spec.uses("bias", QUANTIZED) and device.vendor == "cuda" and config.num_warps <= 8:
         # Left alone, ptxas may spill a few in order to fit one more program on the unit.
         config = replace(config, options=tuple(({"maxnreg": 255} | dict(config.options)).items()))
     return config
 
 
-def _variant(problem: Problem, spec: Spec, config: Config) -> Variant:
-    rows = min(next_power_of_2(wanted_rows(spec)), config.block_m)
-    block_d = max(MIN_TILE, next_power_of_2(spec.head_dim))
-    block_dv = max(MIN_TILE, next_power_of_2(spec.value_dim))
+def _variant(
+    problem: Problem, spec: Spec, views: _Views, config: Config, device: Device
+) -> Variant:
+    copies, options = row_copies(spec), dict(config.options)
+    rows = min(next_power_of_2(wanted_rows(spec)), max(1, config.block_m // copies))
+    v = storage.describe_cache(
+        spec.value_dim, spec.v_encoding, views.v, views.v_scales, spec.dtype, device
+    )
+    is_whole = config.block_k >= spec.head_dim or spec.uses(QUANTIZED)
+    # K's tail must be no wider than V, which is then its block.
+    can_share = is_whole and views.k == views.v and 2 * v.block >= spec.head_dim
+    v_in_k = can_share and storage.starts_with(problem.k, problem.v)
+    k = storage.describe_cache(
+        spec.head_dim, spec.k_encoding, views.k, views.k_scales, spec.dtype, device
+    )
+    if v_in_k and v.block < k.block:
+        k = replace(k, block=v.block, tail=storage.tail_of(k.dim, v.block, k.planes))
+
     item_units = cdiv(spec.slots, config.block_n) + 1
     most_units = (spec.batch + 1) * cdiv(spec.queries * spec.group, rows) * item_units
     longest_stride = max(max(t.stride(), default=0) for t in problem.tensors if t is not None)
-    merge_width = max(1, min(16, _MERGE_FLOATS_PER_WARP * config.num_warps // (rows * block_dv)))
+    merge_width = max(1, min(16, _MERGE_FLOATS_PER_WARP * config.num_warps // (rows * v.block)))
     one_tile = not spec.packed_q and spec.queries * spec.group <= rows
-    vectors, options = [_vector(t) for t in (problem.q, problem.k, problem.v)], dict(config.options)
-    can_prefetch = one_tile and min(vectors) > 1 and problem.num_splits is None
+    has_splits = spec.uses("num_splits", "batch_invariant")
+    is_aligned = min(views.q.vector, views.k.vector, views.v.vector) > 1
     return Variant(
         group=spec.group,
-        head_dim=spec.head_dim,
-        value_dim=spec.value_dim,
-        block_d=block_d,
-        block_dv=block_dv,
-        block_k=min(block_d, config.block_k),
+        k=k,
+        v=v,
+        v_in_k=v_in_k,
+        block_k=0 if is_whole else config.block_k,
         rows=rows,
-        block_m=max(MIN_TILE, rows),
+        copies=copies,
+        block_m=max(MIN_TILE, rows * copies),
         block_n=config.block_n,
         page_size=spec.page_size,
-        q_vector=vectors[0],
-        k_vector=vectors[1],
-        v_vector=vectors[2],
+        q_vector=views.q.vector,
         softcap=problem.softcap is not None,
         ragged=spec.uses(*RAGGED_FEATURES),
         one_tile=one_tile,
         wide=max(most_units, longest_stride) >= 1 << 31,
-        min_share=1 if problem.num_splits else min_share(config),
-        partial_size=cdiv(rows * (block_dv + 2), 32) * 32,
+        min_share=1 if has_splits else min_share(config),
+        min_split=min_split(spec, config),
+        partial_size=cdiv(rows * (v.block + 2), 32) * 32,
         merge_width=merge_width,
         fan_in=max(4, merge_width),
         overlap_launch=bool(options.get("launch_pdl")),
-        prefetch=bool(options.get("prefetch")) and can_prefetch,
+        prefetch=bool(options.get("prefetch")) and one_tile and is_aligned and not has_splits,
     )
 
 
-def _declare(problem: Problem, strides: Strides, variant: Variant, config: Config) -> Kernel:
-    dtype, step = problem.q.dtype, "i64" if variant.wide else "u32"
-    vectors = (variant.q_vector, variant.k_vector, variant.v_vector)
-    pointers = [
-        *(Pointer(dtype, aligned=vector > 1) for vector in vectors),
-        *(None if t is None else Pointer(t.dtype) for t in problem.tensors[3:]),
-        Pointer(dtype, aligned=True),
-        Pointer(torch.float32) if problem.return_lse else None,
-        Pointer(torch.float32, aligned=True),
-        Pointer(torch.int32),
-    ]
-    stride_types = [
-        *((step, step, step, Constant(1) if vector > 1 else step) for vector in vectors),
-        *(axes and (step,) * len(axes) for axes in strides[3:]),
-    ]
+def _strides(problem: Problem, views: _Views) -> Strides:
+    others = {
+        name: None if tensor is None else storage.axis_strides(tensor, _RANKS.get(name, 1))
+        for name, tensor in zip(Problem._fields[3:], problem.tensors[3:TENSOR_COUNT], strict=False)
+    }
+    viewed = {name: view and view.strides for name, view in views._asdict().items()}
+    return Strides(**viewed, **others)
+
+
+def _declare(
+    problem: Problem, views: _Views, strides: Strides, variant: Variant, config: Config
+) -> Kernel:
+    step = "i64" if variant.wide else "u32"
+    pointers, steps = {}, {}
+    for name, tensor, axes in zip(Strides._fields, problem.tensors, strides, strict=True):
+        if view := getattr(views, name, None):
+            pointers[name] = Pointer(view.dtype, view.alignment)
+            steps[name] = step, step, step, Constant(1) if view.vector > 1 else step
+        else:
+            pointers[name] = None if tensor is None else Pointer(tensor.dtype)
+            steps[name] = axes and (step,) * len(axes)
     signature = (
-        Pointers._make(pointers),
-        Strides._make(stride_types),
+        Pointers(
+            **pointers,
+            out=Pointer(problem.q.dtype, 16),
+            lse=Pointer(torch.float32) if problem.return_lse else None,
+            partials=Pointer(torch.float32, 16),
+            arrivals=Pointer(torch.int32),
+        ),
+        Strides(**steps),
         Sizes._make(["i32"] * len(Sizes._fields)),
         Terms("fp32", "fp32", "i32", "i32", "i32"),
-        Grid("i32", "i32" if problem.num_splits else None),
+        Grid("i32", "i32" if problem.num_splits or problem.batch_invariant else None),
         Constant(variant),
     )
     options = {
@@ -150,42 +208,6 @@ def _declare(problem: Problem, strides: Strides, variant: Variant, config: Confi
     }
     options.pop("prefetch", None)  # The kernel's own, not Triton's.
     return Kernel(splitk_attention, signature, tuple(options.items()))
-
-
-def _axis_strides(tensor: Tensor, rank: int) -> tuple[int, ...]:
-    """The strides as if broadcast to `rank` axes."""
-    strides = [0 if n == 1 else s for n, s in zip(tensor.shape, tensor.stride(), strict=True)]
-    return (0,) * (rank - tensor.dim()) + tuple(strides)
-
-
-def _vector(tensor: Tensor) -> int:
-    vector = 16 // tensor.element_size()
-    *outer, inner = _axis_strides(tensor, 4)
-    is_aligned = tensor.data_ptr() % 16 == 0 and all(stride % vector == 0 for stride in outer)
-    return vector if is_aligned and inner == 1 else 1
-
-
-def _strides(problem: Problem, variant: Variant) -> Strides:
-    def in_vectors(tensor: Tensor, vector: int) -> tuple[int, ...]:
-        *outer, inner = _axis_strides(tensor, 4)
-        return (*(stride // vector for stride in outer), inner)
-
-    def of(tensor: Tensor | None, rank: int) -> Any:
-        return None if tensor is None else _axis_strides(tensor, rank)
-
-    return Strides(
-        q=in_vectors(problem.q, variant.q_vector),
-        k=in_vectors(problem.k, variant.k_vector),
-        v=in_vectors(problem.v, variant.v_vector),
-        kv_lens=of(problem.kv_lens, 1),
-        kv_starts=of(problem.kv_starts, 1),
-        block_table=of(problem.block_table, 2),
-        cu_seqlens_q=of(problem.cu_seqlens_q, 1),
-        cu_seqlens_k=of(problem.cu_seqlens_k, 1),
-        bias=of(problem.bias, 4),
-        alibi_slopes=of(problem.alibi_slopes, 2),
-        sinks=of(problem.sinks, 1),
-    )
 
 
 def _sizes(problem: Problem, spec: Spec) -> Sizes:
@@ -198,6 +220,7 @@ def _sizes(problem: Problem, spec: Spec) -> Sizes:
         kv_heads=spec.kv_heads,
         bias_rows=bias_shape[-2],
         bias_columns=bias_shape[-1],
+        draft_rows=spec.max_queries,
     )
 
 
@@ -206,4 +229,4 @@ def _terms(problem: Problem, spec: Spec) -> Terms:
         OPEN_WINDOW if s is None else min(s, OPEN_WINDOW) for s in (spec.left, spec.right)
     )
     bottom_right = int(problem.align == "bottom_right")
-    return Terms(spec.scale, float(problem.softcap or 0), int(left), int(right), bottom_right)
+    return Terms(spec.scale, float(problem.softcap or 0), left, right, bottom_right)

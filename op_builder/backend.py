@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from accel import _env
 from accel._device import Device
-from accel._problem import Problem, Result, Spec
+from accel._problem import QUANTIZED, Problem, Result, Spec
 from accel._tuning.config import Config
 from accel._tuning.table import Row
 
@@ -17,7 +17,7 @@ SHARED_FEATURES = frozenset(
     {
         "kv_lens", "kv_starts", "block_table", "cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q",
         "max_seqlen_k", "scale", "causal", "window", "align", "bias", "alibi_slopes", "softcap",
-        "sinks", "return_lse", "num_splits",
+        "draft_mask", "sinks", "return_lse", "num_splits", "batch_invariant", QUANTIZED,
     }
 )  # fmt: skip
 

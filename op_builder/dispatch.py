@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from accel import _env
 from accel._context import transforms_active
 from accel._device import describe
 from accel._problem import Problem, Result, Spec
+from accel._quantized import Cache, parts_of
 from accel._validate import check_host_values, validate
 from accel.op_builder.backend import (
     Backend,
@@ -22,12 +23,11 @@ from accel.op_builder.backend import (
     refusal,
     requested_backend,
 )
+from accel.op_builder.plan_cache import PlanCache
 from accel.op_builder.torch_backends import can_read_values
 
-_MOST_PLANS = 4096  # A growing cache has a new shape at every step.
 
-
-def as_problem(q: Tensor, k: Tensor, v: Tensor, options: Mapping[str, Any]) -> Problem:
+def as_problem(q: Tensor, k: Cache, v: Cache, options: Mapping[str, Any]) -> Problem:
     for name in options:
         if name not in Problem._fields:
             known = ", ".join(Problem._fields[3:])
@@ -35,25 +35,22 @@ def as_problem(q: Tensor, k: Tensor, v: Tensor, options: Mapping[str, Any]) -> P
     return Problem(q, k, v, **options)
 
 
-class _Entry(NamedTuple):
-    plan: Plan
-    has_layout: Callable[..., bool]
-
-
 class Dispatcher:
     def __init__(self, backends: Sequence[Backend]) -> None:
         """`backends` are in order of preference."""
         self.backends = backends
-        self._plans: dict[Hashable, _Entry] = {}
-        self._latest: dict[Hashable, _Entry] = {}
+        self._plans: PlanCache[Plan] = PlanCache()
 
-    def plan(self, q: Tensor, k: Tensor, v: Tensor, options: Mapping[str, Any]) -> Plan:
+    def plan(self, q: Tensor, k: Any, v: Any, options: Mapping[str, Any]) -> Plan:
         """This is much of a call's time on the host, so the usual way through it is short."""
         try:
-            misalignment = q.data_ptr() & 15, k.data_ptr() & 15, v.data_ptr() & 15
-            context = _env.dispatch_settings(), torch.is_grad_enabled(), transforms_active()
             tensors = [q, k, v]
-            scalars: list[object] = [misalignment, context, *options]
+            scalars: list[object] = [*options]
+            if type(k) is not Tensor or type(v) is not Tensor:
+                _unwrap_caches(tensors, scalars)
+            keys, values = tensors[1].data_ptr(), tensors[2].data_ptr()
+            scalars += q.data_ptr() & 15, keys & 15, values & 15, keys == values
+            scalars += _env.dispatch_settings(), torch.is_grad_enabled(), transforms_active()
             for x in options.values():
                 if isinstance(x, Tensor):
                     tensors.append(x)
@@ -63,24 +60,15 @@ class Dispatcher:
                 else:
                     scalars.append((type(x), x))
             kind = tuple(scalars)
-            entry = self._latest.get(kind)
-            if entry is not None and entry.has_layout(*tensors):
-                return entry.plan
-            key = kind, *map(_layout, tensors)
+            plan = self._plans.find(kind, tensors)
         except (AttributeError, TypeError, RuntimeError):
-            key = None  # Bad input, which planning will name, or tensors with no storage.
+            plan = kind = None  # Bad input, which planning will name, or tensors with no storage.
 
-        entry = self._plans.get(key)
-        if entry is None:
+        if plan is None:
             plan = self._choose(as_problem(q, k, v, options))
-            if key is None:
-                return plan
-            if len(self._plans) >= _MOST_PLANS:
-                self._plans.clear()
-                self._latest.clear()
-            entry = self._plans[key] = _Entry(plan, _layout_test(tensors))
-        self._latest[kind] = entry
-        return entry.plan
+            if kind is not None:
+                self._plans.keep(kind, tensors, plan)
+        return plan
 
     def _choose(self, problem: Problem) -> Plan:
         spec, device = validate(problem), describe(problem.q.device)
@@ -114,25 +102,17 @@ class Dispatcher:
         return _with_host_checks(plan, spec) if can_read_values(spec, device) else plan
 
 
+def _unwrap_caches(tensors: list[Tensor], scalars: list[object]) -> None:
+    for position in (1, 2):
+        tensors[position], scales, format = parts_of(tensors[position])
+        scalars += format, scales if scales is None else scales.data_ptr() & 3
+        if scales is not None:
+            tensors.append(scales)
+
+
 def _with_host_checks(plan: Plan, spec: Spec) -> Plan:
     def run(problem: Problem) -> Result:
         check_host_values(problem, spec)
         return plan._run(problem)
 
     return dataclasses.replace(plan, _run=run)
-
-
-def _layout(t: Tensor) -> Hashable:
-    return type(t), t.shape, t.stride(), t.dtype, t.device, t.requires_grad, t.is_neg()
-
-
-def _layout_test(tensors: Sequence[Tensor]) -> Callable[..., bool]:
-    """Whether other tensors have the `_layout` of these, in a fifth of the time that it takes."""
-    try:
-        guards = torch._C._dynamo.guards.TensorGuards
-        test: Callable[..., bool] = guards(
-            *tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None
-        ).check
-    except (AttributeError, TypeError, RuntimeError):  # It is private, and only a short cut.
-        return lambda *tensors: False
-    return test

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from accel._context import context_needs
+from accel._checks import FLOATS, check_shape, check_tensor
 from accel._device import describe
-from accel._validate import FLOATS, check_shape, check_tensor
 from accel.kernels import reference
-from accel.op_builder import triton_support
-from accel.op_builder.backend import announce_fallback, refusal, requested_backend
-from accel.op_builder.backends import IPEX
+from accel.op_builder.kernel_choice import bind_kernel, unsupported
 
+Pair = tuple[Tensor, Tensor]
 Partials = Tensor | Sequence[Tensor]
 
 _MAX_DIM = 4096
@@ -37,33 +35,22 @@ def merge(outs: Partials, lses: Partials, backend: str | None) -> tuple[Tensor, 
             raise ValueError(f"backend: under torch.compile, expected torch's own, got {backend!r}")
         return reference.merge(outs, lses)
 
-    requested, device = requested_backend(backend), describe(outs.device)
-    if requested == "ipex" and (reasons := IPEX.unavailable(device)):
-        raise refusal({requested: reasons})
-    if requested == "triton" or (requested is None and device.vendor != "cpu"):
-        reasons = triton_support.unavailable(device) or _unsupported(outs, lses)
-        if not reasons:
-            from accel.kernels import merge as kernel
-
-            try:
-                run = kernel.bind(outs, lses)
-            except Exception as error:  # Compilers and drivers raise many types.
-                reasons = [triton_support.build_failure(error)]
-            else:
-                return run((outs, lses))
-        if requested is not None:
-            raise refusal({requested: reasons})
-        announce_fallback(device, "reference", reasons)
-    return reference.merge(outs, lses)
+    device = describe(outs.device)
+    run = bind_kernel(backend, device, lambda: _why_not(outs, lses), lambda: _bind(outs, lses))
+    return reference.merge(outs, lses) if run is None else run((outs, lses))
 
 
-def _unsupported(outs: Tensor, lses: Tensor) -> list[str]:
-    reasons = [f"does not support {need}" for need in context_needs((outs, lses))]
+def _bind(outs: Tensor, lses: Tensor) -> Callable[[Pair], Pair]:
+    from accel.kernels import merge as kernel
+
+    return kernel.bind(outs, lses)
+
+
+def _why_not(outs: Tensor, lses: Tensor) -> list[str]:
+    reasons = unsupported((outs, lses), (outs, lses))
     if outs.shape[-1] > _MAX_DIM:
         reasons.append(f"does not support head sizes over {_MAX_DIM}")
-    for tensor in (outs, lses):
-        reasons += triton_support.unsupported_dtype(tensor.dtype)
-    return list(dict.fromkeys(reasons))
+    return reasons
 
 
 def _stacked(name: str, parts: Partials) -> Tensor:

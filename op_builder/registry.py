@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from accel.op_builder.builder import OpBuilder
+from accel.op_builder.kv_cache import KVCacheBuilder
 from accel.op_builder.splitk_attn import SplitKAttentionBuilder
 
-BUILDERS: tuple[type[OpBuilder], ...] = (SplitKAttentionBuilder,)
+BUILDERS: tuple[type[OpBuilder], ...] = (SplitKAttentionBuilder, KVCacheBuilder)
 
 
 def find_builder(name: str) -> type[OpBuilder]:

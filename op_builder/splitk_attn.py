@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from accel._problem import Problem
+from accel._quantized import Cache
 from accel._workload import Workload
 from accel.op_builder import merging, splitk_checks, splitk_jobs, traced
 from accel.op_builder.backend import Plan
@@ -29,8 +30,8 @@ class SplitKAttentionOp:
     def attention(
         self,
         q: Tensor,
-        k: Tensor,
-        v: Tensor,
+        k: Cache,
+        v: Cache,
         *,
         return_lse: Literal[False] = ...,
         **options: Unpack[Options],
@@ -39,23 +40,23 @@ class SplitKAttentionOp:
     def attention(
         self,
         q: Tensor,
-        k: Tensor,
-        v: Tensor,
+        k: Cache,
+        v: Cache,
         *,
         return_lse: Literal[True],
         **options: Unpack[Options],
     ) -> tuple[Tensor, Tensor]: ...
-    def attention(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
+    def attention(self, q: Tensor, k: Cache, v: Cache, **options: Any) -> Any:
         return self._attend(q, k, v, options)
 
-    def _attend(self, q: Tensor, k: Tensor, v: Tensor, options: Mapping[str, Any]) -> Any:
+    def _attend(self, q: Tensor, k: Cache, v: Cache, options: Mapping[str, Any]) -> Any:
         if torch.compiler.is_compiling():
             out, lse = traced.attention(as_problem(q, k, v, options))
         else:
             out, lse = DECODE.plan(q, k, v, options)._run(Problem(q, k, v, **options))
         return out if lse is None else (out, lse)
 
-    def explain(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Plan:
+    def explain(self, q: Tensor, k: Cache, v: Cache, **options: Any) -> Plan:
         return DECODE.plan(q, k, v, options)
 
     def merge(
@@ -69,7 +70,7 @@ class SplitKAttentionBuilder(OpBuilder):
     BUILD_VAR = "ACCEL_BUILD_SPLITK_ATTN"
     _SOURCES = (
         "splitk.py", "schedule.py", "addressing.py", "scores.py", "softmax.py", "partials.py",
-        "hints.py", "merge.py",
+        "keys.py", "values.py", "codes.py", "scales.py", "hints.py", "merge.py",
     )  # fmt: skip
 
     def _create(self) -> SplitKAttentionOp:

@@ -31,7 +31,7 @@ from accel.op_builder.triton_backend import MAX_HEAD_DIM, OP, fitted, shape_of
 
 META = torch.device("meta")
 _LENS = (64, 64)  # A variant does not depend on lengths.
-_COMMON_MODELS = [
+COMMON_MODELS = [
     Workload(_LENS, q_heads, dtype=dtype, page_size=16)
     for q_heads in (32, 64)
     for dtype in (torch.bfloat16, torch.float16)
@@ -78,7 +78,7 @@ def _merge_job(dtype: torch.dtype, dim: int) -> Job:
 
 def for_models(models: Sequence[Workload]) -> list[Job]:
     jobs = []
-    for model in models or _COMMON_MODELS:
+    for model in models or COMMON_MODELS:
         if model.head_dim > MAX_HEAD_DIM:
             raise ValueError(f"head size: expected at most {MAX_HEAD_DIM}, got {model.head_dim}")
         dense = replace(model, page_size=0)

@@ -6,7 +6,7 @@ import functools
 
 from accel._context import GRADIENTS, SUBCLASSES, TRANSFORMS
 from accel._device import Device
-from accel._problem import RAGGED_FEATURES, Problem, Spec
+from accel._problem import QUANTIZED, RAGGED_FEATURES, Problem, Spec
 from accel.kernels import reference, sdpa
 from accel.kernels.blocks import Attend, attend_in_blocks
 from accel.op_builder.backend import SHARED_FEATURES, Backend, Plan
@@ -17,15 +17,25 @@ def can_read_values(spec: Spec, device: Device) -> bool:
     return device.vendor == "cpu" and not spec.uses(TRANSFORMS, SUBCLASSES)
 
 
+def _knows_lengths(spec: Spec, device: Device) -> bool:
+    return can_read_values(spec, device) or not spec.uses(*RAGGED_FEATURES)
+
+
 class ReferenceBackend(Backend):
     name = "reference"
     features = SHARED_FEATURES | {"dropout_p", GRADIENTS, SUBCLASSES, TRANSFORMS}
+
+    def why_not(self, spec: Spec, device: Device) -> list[str]:
+        reasons = super().why_not(spec, device)
+        if spec.uses("batch_invariant") and not _knows_lengths(spec, device):
+            reasons.append("does not support batch_invariant with lengths that it cannot read")
+        return reasons
 
     def step(self, spec: Spec, on_cpu: bool) -> Attend:
         return reference.attend
 
     def plan(self, problem: Problem, spec: Spec, device: Device) -> Plan:
-        on_host = can_read_values(spec, device) or not spec.uses(*RAGGED_FEATURES)
+        on_host = _knows_lengths(spec, device)
         attend = self.step(spec, device.vendor == "cpu")
         notes = []
         if not on_host:
@@ -43,7 +53,7 @@ class SdpaBackend(ReferenceBackend):
     def step(self, spec: Spec, on_cpu: bool) -> Attend:
         if spec.uses("softcap", "num_splits"):
             return reference.attend
-        if not spec.uses("sinks", "return_lse"):
+        if not spec.uses("sinks", "return_lse", QUANTIZED):
             return sdpa.attend
         is_fusable = spec.head_dim == spec.value_dim and not spec.uses("dropout_p", GRADIENTS)
         return sdpa.attend_with_lse if on_cpu and is_fusable else reference.attend

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from accel._context import GRADIENTS, TRANSFORMS
 from accel._device import describe
-from accel._problem import RAGGED_FEATURES, Problem, Result, tensors_of
+from accel._problem import RAGGED_FEATURES, Problem, Result, from_tensors, tensors_of
+from accel._quantized import parts_of
 from accel._validate import validate
 from accel.kernels import workspace
 from accel.kernels.blocks import accumulator, attend_in_blocks
@@ -27,9 +28,10 @@ def attention(problem: Problem) -> Result:
         return attend_in_blocks(problem, spec, attend, on_host=not spec.uses(*RAGGED_FEATURES))
 
     out, lse = _attention(
-        list(tensors_of(problem)), problem.scale, problem.causal, spec.left, spec.right,
-        problem.align, problem.max_seqlen_q, problem.max_seqlen_k, problem.softcap,
-        problem.return_lse, problem.num_splits, problem.backend,
+        list(tensors_of(problem)), parts_of(problem.k)[2], parts_of(problem.v)[2], problem.scale,
+        problem.causal, spec.left, spec.right, problem.align, problem.max_seqlen_q,
+        problem.max_seqlen_k, problem.softcap, problem.return_lse, problem.num_splits,
+        problem.batch_invariant, problem.backend,
     )  # fmt: skip
     return out, lse if problem.return_lse else None
 
@@ -38,6 +40,10 @@ def _traceable_backend(features: Sequence[str], argument: str | None, where: str
     requested, device = requested_backend(argument), describe(torch.device(where))
     reasons = {b.name: b.unavailable(device) or b.unsupported(features) for b in DECODE.backends}
     reasons["ipex"] = reasons["ipex"] or ["cannot be traced"]
+    if "batch_invariant" in features:
+        reasons = {
+            name: [*why, "cannot be traced batch-invariant"] for name, why in reasons.items()
+        }
     name = requested or ("reference" if reasons["sdpa"] else "sdpa")
     if reasons[name]:
         raise refusal({name: reasons[name]})
@@ -50,19 +56,20 @@ def _traceable_backend(features: Sequence[str], argument: str | None, where: str
 _traceable_backend._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
-def _problem(tensors: Sequence[Any], *scalars: Any) -> Problem:
-    scale, causal, left, right, align, max_q, max_k, softcap, return_lse, splits, backend = scalars
+def _problem(tensors: Sequence[Any], k_format: str, v_format: str, *scalars: Any) -> Problem:
+    scale, causal, left, right, align, max_q, max_k, softcap, *overrides = scalars
     window = None if left is None and right is None else (left, right)
-    options = scale, causal, window, align, max_q, max_k, softcap, 0.0, return_lse, splits, backend
-    return Problem._make([*tensors, *options])
+    options = scale, causal, window, align, max_q, max_k, softcap, 0.0, *overrides
+    return from_tensors(tensors, (k_format, v_format), options)
 
 
 @torch.library.custom_op(
     "accel::attention",
     mutates_args=(),
-    schema="(Tensor?[] tensors, float? scale, bool causal, SymInt? left, SymInt? right, str align, "
+    schema="(Tensor?[] tensors, str? k_format, str? v_format, float? scale, bool causal, "
+    "SymInt? left, SymInt? right, str align, "
     "SymInt? max_seqlen_q, SymInt? max_seqlen_k, float? softcap, bool return_lse, "
-    "SymInt? num_splits, str? backend) -> (Tensor, Tensor)",
+    "SymInt? num_splits, bool batch_invariant, str? backend) -> (Tensor, Tensor)",
 )
 def _attention(*arguments: Any) -> tuple[Tensor, Tensor]:
     problem = _problem(*arguments)

@@ -5,12 +5,13 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from accel._device import TARGETS, Device
+from accel._formats import FORMATS
 from accel._problem import Problem, Spec
 from accel._tuning.config import Config
 from accel._tuning.lookup import find_row
 from accel._tuning.table import SHAPES, Shape
-from accel.kernels.arguments import MAX_LENGTH
-from accel.kernels.splitk_grid import wanted_rows
+from accel.kernels.arguments import MAX_BLOCK, MAX_LENGTH
+from accel.kernels.splitk_grid import row_copies, wanted_rows
 from accel.op_builder import triton_support
 from accel.op_builder.backend import SHARED_FEATURES, Backend, BackendError, Plan
 
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
     from accel.kernels.splitk_launch import SplitK
 
 OP = "splitk_attn"
-MAX_HEAD_DIM = 512
+MAX_HEAD_DIM, MAX_VALUE_DIM = MAX_BLOCK + 128, MAX_BLOCK
 
 # The interpreter borrows a small card's schedule, so that tests on a CPU split and merge too.
 _INTERPRETER = Device("cuda", "interpreter", "", 4, 32, TARGETS["sm90"].shared_memory)
@@ -29,10 +30,13 @@ def shape_of(spec: Spec) -> Shape:
         choices = list(SHAPES[OP][key])
         return key, next((choice for choice in choices if choice >= size), choices[-1])
 
+    bits = 8 * spec.dtype.itemsize
+    if bits == 16 and spec.k_encoding is not None and spec.v_encoding is not None:
+        bits = max(FORMATS[encoding.format].bits for encoding in (spec.k_encoding, spec.v_encoding))
     return (
-        ("cache", f"{8 * spec.dtype.itemsize}-bit"),
+        ("cache", f"{bits}-bit"),
         bucket("head_dim", max(spec.head_dim, spec.value_dim)),
-        bucket("rows", wanted_rows(spec)),
+        bucket("rows", wanted_rows(spec) * row_copies(spec)),
         ("paged", spec.page_size > 0),
     )
 
@@ -59,8 +63,10 @@ class TritonBackend(Backend):
 
     def why_not(self, spec: Spec, device: Device) -> list[str]:
         reasons = super().why_not(spec, device) + triton_support.unsupported_dtype(spec.dtype)
-        if max(spec.head_dim, spec.value_dim) > MAX_HEAD_DIM:
-            reasons.append(f"does not support head sizes over {MAX_HEAD_DIM}")
+        if spec.head_dim > MAX_HEAD_DIM or spec.value_dim > MAX_VALUE_DIM:
+            reasons.append(
+                f"does not support head sizes over {MAX_HEAD_DIM}, or {MAX_VALUE_DIM} for V"
+            )
         if max(spec.slots, spec.queries * spec.group, spec.batch) >= MAX_LENGTH:
             reasons.append(f"does not support {MAX_LENGTH} or more keys, query rows or sequences")
         return reasons
@@ -77,6 +83,8 @@ class TritonBackend(Backend):
             raise BackendError(triton_support.build_failure(error)) from error
 
         notes = [f"{launch.grid.lanes} lanes for each of {spec.kv_heads} KV heads"]
+        if launch.variant.v_in_k:
+            notes.append("V is the start of K, and is read with it")
         if launch.config != row.config:
             notes.append(f"to fit registers and shared memory, the row's {row.config} was adapted")
         return Plan(self.name, run, {}, launch.config, row, 4 * launch.scratch_floats, notes)

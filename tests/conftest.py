@@ -8,6 +8,7 @@ for variable in [name for name in os.environ if name.startswith(("ACCEL_", "DS_"
     del os.environ[variable]
 os.environ["ACCEL_TUNING_DIR"] = os.path.join(os.path.dirname(__file__), "no-user-tables")
 
+from accel.op_builder.plan_cache import PlanCache  # noqa: E402
 from tests.harness import BACKENDS, DECODE, DEVICE, Harness  # noqa: E402
 
 if DEVICE.type == "cpu":
@@ -78,7 +79,7 @@ def quick_interpreter():
 @pytest.fixture
 def forgetful(monkeypatch):
     """As in a new process: no plans made, and no warnings given."""
-    monkeypatch.setattr(DECODE, "_plans", {})
-    monkeypatch.setattr(DECODE, "_latest", {})
+    monkeypatch.setattr(DECODE, "_plans", PlanCache())
+    monkeypatch.setattr("accel.op_builder.appending.PLANS", PlanCache())
     monkeypatch.setattr("accel.op_builder.backend._warned", set())
     monkeypatch.setattr("accel.op_builder.builder._loaded", {})

@@ -2,13 +2,39 @@
 
 import torch
 
+E2M1 = [0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6]
+
+
+def dequantized(cache):
+    """From the bit layouts in the manual."""
+    if isinstance(cache, torch.Tensor):
+        return cache.float() if cache.element_size() == 1 else cache
+    data, scales = cache.data, cache.scales
+    if data.dtype == torch.uint8:
+        data = torch.stack([data % 16, data // 16], -1).flatten(-2)
+    if cache.format == "mxfp4":
+        data = torch.tensor(E2M1, device=data.device)[data.long()]
+        scales = torch.where(scales == 255, torch.nan, 2 ** (scales.double() - 127))
+    values = data.float().double()
+    if scales is None or scales.dim() == 1:
+        return values if scales is None else values * scales[:, None]
+
+    def spread(x):
+        return x.double().repeat_interleave(values.shape[-1] // x.shape[-1], -1)
+
+    if scales.element_size() == 2:
+        return values * spread(scales[..., ::2]) + spread(scales[..., 1::2])
+    return values * spread(scales)
+
 
 def attention(
     q, k, v, *, kv_lens=None, kv_starts=None, block_table=None, cu_seqlens_q=None,
     cu_seqlens_k=None, max_seqlen_q=None, max_seqlen_k=None, scale=None, causal=False, window=None,
     align="bottom_right", bias=None, softcap=None, alibi_slopes=None, sinks=None, num_splits=None,
+    draft_mask=None, batch_invariant=False,
 ):  # fmt: skip
     """Returns the output and the LSE."""
+    k, v = dequantized(k), dequantized(v)
     heads, dim = q.shape[-2:]
     group = heads // k.shape[-2]
     out = q.new_zeros(*q.shape[:-1], v.shape[-1], dtype=torch.float64)
@@ -42,6 +68,10 @@ def attention(
             keep &= j >= p - left
         if right is not None:
             keep &= j <= p + right
+        if draft_mask is not None and (drafts := min(len(queries), len(keys))):
+            keep[..., -drafts:] &= draft_mask[
+                b, : len(queries), len(queries) - drafts : len(queries)
+            ]
 
         scores = torch.einsum("ihd,jhd->hij", queries, keys) * (
             dim**-0.5 if scale is None else scale

@@ -6,7 +6,10 @@ from itertools import accumulate
 import pytest
 import torch
 
+from tests.caches import KINDS, in_kind
 from tests.harness import DEVICE, NAN, ints, randn
+
+SIZES = [(16, 16), (64, 64), (8, 8), (40, 40), (24, 16), (32, 72)]
 
 
 def restride(x, rng):
@@ -53,7 +56,7 @@ def random_keys(rng, batch, index):
 
 
 def random_terms(rng, full_shape, dtype):
-    batch, heads = full_shape[:2]
+    batch, heads, queries = full_shape[:3]
     shape = [rng.choice([1, n, n]) for n in full_shape][rng.choice([0, 0, 1, 3]) :]
     choices = {
         "scale": rng.choice([0.05, 0.3, -0.2]),
@@ -65,16 +68,17 @@ def random_terms(rng, full_shape, dtype):
         "sinks": randn(heads, dtype=rng.choice([dtype, torch.float32])),
         "bias": rng.choice([randn(*shape), randn(*shape, dtype=dtype), randn(*shape) > -0.5]),
         "num_splits": rng.choice([1, 2, 5]),
+        "draft_mask": randn(batch, queries, queries).mT > -0.3,
     }
     return {name: value for name, value in choices.items() if rng.random() < 0.35}
 
 
-def random_call(rng, dtypes):
+def random_call(rng, dtypes, sizes=SIZES):
     torch.manual_seed(rng.getrandbits(32))
     dtype, index = rng.choice(dtypes), rng.choice([torch.int32, torch.int64])
     batch, kv_heads = rng.randint(1, 4), rng.randint(1, 2)
     heads = kv_heads * rng.choice([1, 3, 4, 8])
-    dim, value_dim = rng.choice([(16, 16), (64, 64), (8, 8), (40, 40), (24, 16), (32, 72)])
+    dim, value_dim = rng.choice(sizes)
 
     k_shape, options, live, width = random_keys(rng, batch, index)
     queries = rng.choice([1, 1, 2, 11])
@@ -101,3 +105,26 @@ def random_call(rng, dtypes):
 def test_random_calls_match_the_oracle(each, number):
     q, k, v, options = random_call(random.Random(number), each.dtypes)
     each.check(q, k, v, **options)
+
+
+@pytest.mark.parametrize("number", range(4))
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_format_equals_dequantising_first(each, kind, number):
+    rng = random.Random(f"{kind} {number}")
+    other = kind if number < 2 else rng.choice([*KINDS, None, None])
+    sizes = [(64, 64), (128, 128), (192, 64)]
+    if "int4" not in f"{kind} {other}":
+        sizes += [(32, 96)] if "mxfp4" in (kind, other) else [(24, 40), (7, 9)]
+    q, k, v, options = random_call(rng, each.dtypes, sizes)
+    k_kind, v_kind = rng.sample([kind, other], 2)
+    each.check(q, in_kind(k, k_kind, rng), in_kind(v, v_kind, rng), **options)
+
+
+@pytest.mark.parametrize("number", range(12))
+def test_values_that_are_the_start_of_the_keys(each, number):
+    rng = random.Random(number)
+    dim, value_dim = [(576, 512), (96, 64), (128, 96), (256, 32)][number % 4]
+    kind = [None, "fp8", "mxfp4"][number // 4]
+    q, k, _, options = random_call(rng, each.dtypes[1:], [(dim, 1)])
+    k = in_kind(k, kind, rng)
+    each.check(q, k, k[..., :value_dim], **options)

@@ -1,0 +1,332 @@
+"""A quantised cache: its codes, its scales, and what makes it stand in for a tensor."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree
+
+from accel import _codec
+from accel._checks import check_number, check_shape, check_tensor
+from accel._formats import (
+    FORMATS,
+    FP8_FORMATS,
+    INT4_GROUPS,
+    MX_BLOCK,
+    PER_HEAD,
+    SCALE_KINDS,
+    UNSCALED,
+    Encoding,
+    Format,
+    check_head_size,
+    find_format,
+)
+
+SAVED_VERSION = 1
+
+
+class QuantizedKV:
+    """Keys or values as codes and scales. It stands wherever `k` or `v` does.
+
+    `accel.quantize_kv` and `accel.empty_kv` make one. The constructor wraps tensors that you
+    already hold, without copying them.
+
+    Args:
+        data: the codes, `[..., heads, dim]`, or `[..., heads, dim / 2]` bytes for 4-bit formats.
+        scales: for fp8 and int8, a number or an fp32 tensor with one element, one for each head,
+            or one for each token and head. The manual has the layouts of the other formats.
+        format: needed only if `data` is uint8.
+    """
+
+    __module__ = "accel"  # Saved files name the class, so the name must outlast this module's.
+
+    def __init__(
+        self, data: Tensor, scales: Tensor | float | None = None, format: str | None = None
+    ) -> None:
+        found = _format_of(data, format)
+        self._data = data if data.dtype == found.dtype else data.view(found.dtype)
+        self._format = found.name
+        self._scales = _checked_scales(scales, self._data, found)
+        check_head_size("data", found, self.shape[-1], self.groups)
+
+    @staticmethod
+    def from_xformers(
+        packed: Tensor, format: str, *, groups: int = 1, scale_shift: Tensor | None = None
+    ) -> QuantizedKV:
+        """Reads xformers' int32 rows in place: "int4", or "fp8" with their `scale_shift` words.
+
+        xformers on ROCm writes "fp8_e4m3fnuz".
+        """
+        check_tensor("packed", packed, (torch.int32,), packed)
+        if packed.dim() < 2 or packed.stride(-1) != 1:
+            raise ValueError("packed: expected [..., heads, words] with adjacent words")
+        if torch.float16 not in find_format(format).scale_dtypes:
+            raise ValueError(f"format: expected int4, fp8 or fp8_e4m3fnuz, got {format!r}")
+        check_groups(format, groups)
+        if format == "int4":
+            if scale_shift is not None:
+                raise ValueError("scale_shift: expected None for int4, whose rows hold their own")
+            words, packed = packed[..., :groups], packed[..., groups:]
+        else:
+            scale_shift = check_tensor("scale_shift", scale_shift, (torch.int32,), packed)
+            check_shape("scale_shift", scale_shift, *(("packed's", n) for n in packed.shape[:-1]))
+            words = scale_shift[..., None]
+        return QuantizedKV(packed.view(torch.uint8), words.view(torch.float16), format)
+
+    @property
+    def data(self) -> Tensor:
+        return self._data
+
+    @property
+    def scales(self) -> Tensor | None:
+        """`[heads]`, or `[..., heads, n]` if each token has its own."""
+        return self._scales
+
+    @property
+    def format(self) -> str:
+        return self._format
+
+    @property
+    def groups(self) -> int:
+        """How many scales each token has for each head."""
+        if self._scales is None or self._scales.dim() == 1:
+            return 1
+        return self._scales.shape[-1] // (2 if self._scales.dtype.itemsize == 2 else 1)
+
+    @property
+    def shape(self) -> torch.Size:
+        """That of the dequantised tensor."""
+        *outer, row = self._data.shape
+        return torch.Size([*outer, row * FORMATS[self._format].per_byte])
+
+    @property
+    def device(self) -> torch.device:
+        return self._data.device
+
+    @property
+    def nbytes(self) -> int:
+        return self._data.nbytes + (0 if self._scales is None else self._scales.nbytes)
+
+    def dim(self) -> int:
+        return self._data.dim()
+
+    def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point or dtype.itemsize < 2:
+            raise TypeError(f"dtype: expected a float of 16 bits or more, got {dtype}")
+        return _codec.decode(self._data, self._scales, _encoding(self), dtype)
+
+    def to(self, device: torch.device | str | int, *, non_blocking: bool = False) -> QuantizedKV:
+        if isinstance(device, torch.dtype):
+            raise TypeError(f"device: expected a device, got {device}; use dequantize({device})")
+        return self._with_both(lambda x: x.to(device, non_blocking=non_blocking))
+
+    def clone(self) -> QuantizedKV:
+        return self._with_both(torch.clone)
+
+    def _with_both(self, change: Callable[[Tensor], Tensor]) -> QuantizedKV:
+        scales = None if self._scales is None else change(self._scales)
+        return assemble(change(self._data), scales, self._format)
+
+    def __len__(self) -> int:
+        return len(self._data)
+
+    def __getitem__(self, index: Any) -> QuantizedKV:
+        """Any index on the leading axes, and slices on the heads and on their elements."""
+        *outer, heads, elements = _spelt_out(index, self.dim())
+        codes, columns = self._columns(elements)
+        data = self._data.view(torch.uint8)[(*outer, heads, codes)].view(self._data.dtype)
+        scales = self._scales
+        if scales is not None:
+            scales = scales[heads] if scales.dim() == 1 else scales[(*outer, heads, columns)]
+        return assemble(data, scales, self._format)
+
+    def _columns(self, elements: slice) -> tuple[slice, slice]:
+        """The bytes and the scales that hold a run of a head's elements."""
+        if elements == slice(None):
+            return elements, elements
+        dim, groups, format = self.shape[-1], self.groups, FORMATS[self._format]
+        start, stop, step = elements.indices(dim)
+        unit = dim // groups if groups > 1 or format.name == "mxfp4" else format.per_byte
+        if step != 1 or start % unit or stop % unit:
+            raise IndexError(f"index: expected whole runs of {unit} elements, got {elements}")
+        kept = (stop - start) // unit if groups > 1 else 1
+        if format.name == "int4" and kept not in INT4_GROUPS:
+            raise IndexError(f"index: expected 1, 2, 4 or 8 of the groups, got {kept}")
+        check_head_size("index", format, stop - start, kept)
+        codes = slice(start // format.per_byte, stop // format.per_byte)
+        if self._scales is None or groups == 1:
+            return codes, slice(None)
+        width = self._scales.shape[-1] // groups
+        return codes, slice(start // unit * width, stop // unit * width)
+
+    def __repr__(self) -> str:
+        return (
+            f"QuantizedKV({self._format}, shape={list(self.shape)}, groups={self.groups}, "
+            f"scales={_encoding(self).scales}, device={self.device})"
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        data, scales = self._data, self._scales
+        if scales is not None and scales.untyped_storage() is data.untyped_storage():
+            data, scales = data.clone(), scales.clone()  # Torch saves a storage as one dtype only.
+        return {"version": SAVED_VERSION, "format": self._format, "data": data, "scales": scales}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if state.get("version") != SAVED_VERSION:
+            raise ValueError(
+                f"QuantizedKV: expected saved version {SAVED_VERSION}, got {state.get('version')}; "
+                "a newer accel may read it"
+            )
+        QuantizedKV.__init__(self, state["data"], state["scales"], state["format"])
+
+
+Cache = Tensor | QuantizedKV
+CacheT = TypeVar("CacheT", bound=Cache)
+
+
+def assemble(data: Tensor, scales: Tensor | None, format: str) -> QuantizedKV:
+    """From parts that are known to be valid."""
+    cache = object.__new__(QuantizedKV)
+    cache._data, cache._scales, cache._format = data, scales, format
+    return cache
+
+
+def parts_of(cache: Cache) -> tuple[Tensor, Tensor | None, str | None]:
+    """The data, scales and format. `from_parts` is the inverse."""
+    if isinstance(cache, QuantizedKV):
+        return cache._data, cache._scales, cache._format
+    return cache, None, None
+
+
+def from_parts(data: Tensor, scales: Tensor | None, format: str | None) -> Cache:
+    return data if format is None else assemble(data, scales, format)
+
+
+def normalised(cache: Cache) -> Cache:
+    """A bare fp8 tensor is a quantised cache with no scales."""
+    if isinstance(cache, Tensor) and cache.dtype in FP8_FORMATS:
+        return assemble(cache, None, FP8_FORMATS[cache.dtype])
+    return cache
+
+
+def encoding_of(cache: Cache) -> Encoding | None:
+    cache = normalised(cache)
+    return _encoding(cache) if isinstance(cache, QuantizedKV) else None
+
+
+def rearranged(cache: Cache, change: Callable[[Tensor], Tensor]) -> Cache:
+    """Applies a function that only moves or zeroes tokens, to codes and scales alike."""
+    cache = normalised(cache)
+    if isinstance(cache, Tensor):
+        return change(cache)
+    data, scales = cache._data, cache._scales
+    if scales is not None and scales.dim() > 1:
+        scales = change(scales)
+    # Few of torch's kernels take fp8.
+    return assemble(change(data.view(torch.uint8)).view(data.dtype), scales, cache._format)
+
+
+def check_groups(format: str, groups: object) -> None:
+    allowed = INT4_GROUPS if format == "int4" else (1,)
+    if isinstance(groups, bool) or not isinstance(groups, int) or groups not in allowed:
+        expected = "1, 2, 4 or 8" if format == "int4" else f"1 for {format}"
+        raise ValueError(f"groups: expected {expected}, got {groups!r}")
+
+
+def _encoding(cache: QuantizedKV) -> Encoding:
+    scales = cache._scales
+    if scales is None:
+        return Encoding(cache._format, UNSCALED)
+    kind = PER_HEAD if scales.dim() == 1 else SCALE_KINDS[scales.dtype]
+    return Encoding(cache._format, kind, cache.groups)
+
+
+def _format_of(data: Tensor, name: str | None) -> Format:
+    if isinstance(data, Tensor) and data.dtype.is_floating_point and data.dtype.itemsize > 1:
+        raise TypeError(
+            f"data: expected codes, got {data.dtype}. An unquantised cache takes no scales; "
+            "accel.quantize_kv quantises one"
+        )
+    check_tensor("data", data, (*FP8_FORMATS, torch.int8, torch.uint8), data)
+    if data.dim() < 2:
+        raise ValueError(f"data: expected shape [..., heads, dim], got {list(data.shape)}")
+    if name is None:
+        if data.dtype == torch.uint8:
+            raise ValueError(f"format: raw bytes need one of {', '.join(FORMATS)}, got None")
+        name = FP8_FORMATS.get(data.dtype, "int8")
+    format = find_format(name)
+    if data.dtype not in (format.dtype, torch.uint8):
+        raise TypeError(f"data: expected dtype {format.dtype} for {name}, got {data.dtype}")
+    return format
+
+
+def _checked_scales(scales: Tensor | float | None, data: Tensor, format: Format) -> Tensor | None:
+    if format.bits == 8 and not isinstance(scales, Tensor):
+        if scales is None:
+            return None
+        check_number("scales", scales)
+        if not 0 < scales < torch.finfo(torch.float32).max:
+            raise ValueError(f"scales: expected a positive, finite number, got {scales}")
+        return data.new_full(data.shape[-2:-1], scales, dtype=torch.float32)
+
+    scales = check_tensor("scales", scales, format.scale_dtypes, data)
+    rows = list(data.shape[:-1])
+    if scales.dtype == torch.float32:
+        if scales.dim() <= 1 and scales.numel() in (1, rows[-1]):
+            return scales.expand(rows[-1])
+        if list(scales.shape) == rows:
+            return scales[..., None]
+        widths, others = [1], f"[], [heads={rows[-1]}], {rows} or "
+    elif format.name == "mxfp4":
+        check_head_size("data", format, 2 * data.shape[-1], 1)
+        widths, others = [2 * data.shape[-1] // MX_BLOCK], ""
+    else:
+        widths, others = [2 * n for n in (INT4_GROUPS if format.name == "int4" else (1,))], ""
+    if list(scales.shape[:-1]) != rows or scales.shape[-1] not in widths:
+        shapes = " or ".join([str([*rows, width]) for width in widths])
+        raise ValueError(
+            f"scales: expected shape {others}{shapes} in {scales.dtype}, got {list(scales.shape)}"
+        )
+    return scales
+
+
+def _spelt_out(index: Any, rank: int) -> list[Any]:
+    """The index with an entry for every axis, of which the last two must be slices."""
+    entries = list(index) if isinstance(index, tuple) else [index]
+    used = sum(
+        x.dim() if isinstance(x, Tensor) and x.dtype == torch.bool else 1
+        for x in entries
+        if x is not None and x is not ...
+    )
+    gaps = [position for position, x in enumerate(entries) if x is ...] or [len(entries)]
+    entries = [*entries[: gaps[0]], *[slice(None)] * (rank - used), *entries[gaps[0] + 1 :]]
+    if used > rank or len(gaps) > 1 or not all(isinstance(x, slice) for x in entries[-2:]):
+        raise IndexError(f"index: expected at most {rank} axes, with slices on the last two")
+    return entries
+
+
+def _flatten(cache: QuantizedKV) -> tuple[list[Tensor], str]:
+    return [x for x in (cache._data, cache._scales) if x is not None], cache._format
+
+
+def _flatten_with_keys(cache: QuantizedKV) -> tuple[list[tuple[Any, Tensor]], str]:
+    leaves, format = _flatten(cache)
+    return list(zip(map(_pytree.GetAttrKey, ("_data", "_scales")), leaves, strict=False)), format
+
+
+def _unflatten(leaves: Any, format: str) -> QuantizedKV:
+    data, *scales = leaves
+    return assemble(data, scales[0] if scales else None, format)
+
+
+torch.serialization.add_safe_globals([QuantizedKV])
+_pytree.register_pytree_node(
+    QuantizedKV,
+    _flatten,
+    _unflatten,
+    serialized_type_name="accel.QuantizedKV",
+    flatten_with_keys_fn=_flatten_with_keys,
+)

@@ -1,0 +1,85 @@
+"""Folds a tile's scores and quantised values into the online softmax."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from accel.kernels.addressing import Place
+from accel.kernels.arguments import Call
+from accel.kernels.codes import join_planes, operand
+from accel.kernels.scales import head_scale, is_own_group, sum_copies, token_scales
+from accel.kernels.softmax import State, exp, raise_peak
+
+_HEADROOM = tl.constexpr(2.0**14)
+_LEAST_TOP = tl.constexpr(2.0**-110)  # _HEADROOM over this is finite.
+
+
+class Sums(NamedTuple):
+    """A `State` whose `acc` is `planes * top / _HEADROOM + shift`.
+
+    A weight times a scale may be far outside fp16's range, so it is divided by `top`, the largest
+    so far.
+    """
+
+    peak: Any
+    total: Any
+    planes: Any
+    top: Any
+    shift: Any
+
+
+@triton.jit
+def begin_codes(C: tl.constexpr) -> Sums:
+    S: tl.constexpr = C.v
+    planes = ()
+    for _ in tl.static_range(len(S.decoders)):
+        planes += (tl.full([C.block_m, S.block // S.planes], 0.0, tl.float32),)
+    zero = tl.full([C.block_m], 0.0, tl.float32)
+    return Sums(zero - float("inf"), zero, planes, zero if S.per_token else zero + 1.0, zero)
+
+
+@triton.jit
+def fold_codes(
+    call: Call, sums: Sums, scores: tl.tensor, words: tl.tensor, place: Place, C: tl.constexpr
+) -> Sums:
+    S: tl.constexpr = C.v
+    peak, origin, decay = raise_peak(sums.peak, tl.max(scores, 1))
+    weights = exp(scores - origin[:, None])
+    total, top, shift = sums.total * decay + tl.sum(weights, 1), sums.top, sums.shift
+    if S.per_token:
+        scale, key_shift = token_scales(call.ptr.v_scales, call.stride.v_scales, place, S, C)
+        if S.has_shift:
+            shift = shift * decay + tl.sum(weights * key_shift, 1)
+        weights, decay = weights * scale, decay * top
+        top = tl.maximum(tl.maximum(decay, tl.max(tl.abs(weights), 1)), _LEAST_TOP)
+        inverse = _HEADROOM / top
+        weights, decay = weights * inverse[:, None], decay * inverse * (1 / _HEADROOM)
+    else:
+        weights *= _HEADROOM
+
+    planes = ()
+    for plane in tl.static_range(len(sums.planes)):
+        v, acc = operand(words, plane, S), sums.planes[plane] * decay[:, None]
+        planes += (tl.dot(weights.to(v.dtype), v, acc, input_precision="ieee"),)
+    return Sums(peak, total, planes, top, shift)
+
+
+@triton.jit
+def end_codes(call: Call, sums: Sums, kv_head: tl.tensor, C: tl.constexpr) -> State:
+    S: tl.constexpr = C.v
+    planes = ()
+    for plane in tl.static_range(len(sums.planes)):
+        planes += (sums.planes[plane] * (S.decoders[plane].unit / _HEADROOM),)
+    top = sums.top * head_scale(call.ptr.v_scales, call.stride.v_scales, kv_head, S)
+    return State(sums.peak, sums.total, join_planes(planes) * top[:, None] + sums.shift[:, None])
+
+
+@triton.jit
+def join_copies(state: State, C: tl.constexpr) -> State:
+    """Takes each group of the output from its own copy. All have the same peak and total."""
+    S: tl.constexpr = C.v
+    acc = sum_copies(tl.where(is_own_group(S.block, 0, S, C), state.acc, 0.0), C)
+    peak = tl.max(tl.reshape(state.peak, [C.copies, C.block_m // C.copies]), 0)
+    total = tl.max(tl.reshape(state.total, [C.copies, C.block_m // C.copies]), 0)
+    return State(peak, total, acc)

@@ -1,0 +1,87 @@
+"""The variants of the append kernel that are compiled ahead of use."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from accel._append import Append
+from accel._device import Device
+from accel._sample_caches import CACHES
+from accel._workload import Workload
+from accel.op_builder.builder import Job
+from accel.op_builder.splitk_jobs import COMMON_MODELS, META
+
+Dress = Callable[[Append], Append]
+
+
+def sample_append(workload: Workload, device: torch.device) -> Append:
+    """Writes each sequence's last tokens again: as many as the workload has queries."""
+    problem = workload.problem(device)
+    assert problem.kv_lens is not None
+    shape = (len(workload.lens), workload.queries, workload.kv_heads, workload.head_dim)
+    k, v = (problem.q.new_empty(shape).normal_() for _ in "kv")
+    lens = problem.kv_lens - workload.queries
+    call = Append(problem.k, problem.v, k, v, kv_lens=lens, block_table=problem.block_table)
+    return call._replace(v_cache=None, v=None) if workload.value_dim else call
+
+
+def as_given(call: Append) -> Append:
+    return call
+
+
+def rotating(call: Append) -> Append:
+    slots = call.k_cache.shape[1] * (1 if call.block_table is None else call.block_table.shape[1])
+    angles = call.k.new_empty(slots, call.k.shape[-1] // 2).normal_()
+    q = call.k.repeat(1, 1, 4, 1).flip(-1)
+    return call._replace(q=q, rotary_cos=angles.cos(), rotary_sin=angles.sin())
+
+
+def packed_and_interleaved(call: Append) -> Append:
+    call, (batch, tokens) = rotating(call), call.k.shape[:2]
+    q, k, v = (x if x is None else x.flatten(0, 1) for x in (call.q, call.k, call.v))
+    assert k is not None
+    token = torch.arange(batch * tokens, device=k.device)
+    offsets = torch.arange(batch + 1, device=k.device) * tokens
+    return call._replace(
+        q=q, k=k, v=v, cu_seqlens=offsets, positions=token % tokens, rotary_interleaved=True
+    )
+
+
+def _compile(workload: Workload, dress: Dress, device: Device) -> Any:
+    from accel.kernels.append_launch import AppendLaunch
+
+    return AppendLaunch(dress(sample_append(workload, META))).kernel.binary(device, META)
+
+
+def label(workload: Workload, dress: Dress) -> str:
+    options = "" if dress is as_given else f", {dress.__name__.replace('_', ' ')}"
+    return f"append to {str(workload).partition(' heads of ')[2]}{options}"
+
+
+def _job(workload: Workload, dress: Dress) -> Job:
+    return Job(label(workload, dress), partial(_compile, workload, dress))
+
+
+def for_models(models: Sequence[Workload]) -> list[Job]:
+    jobs = [
+        _job(replace(model, page_size=page_size), dress)
+        for model in models or COMMON_MODELS
+        for page_size in (0, model.page_size)
+        for dress in (as_given, rotating)
+    ]
+    return list({job.label: job for job in jobs}.values())
+
+
+def for_coverage() -> list[Job]:
+    usual = Workload((64, 64), page_size=16)
+    return [
+        _job(usual, rotating),
+        *(_job(replace(usual, cache=cache), rotating) for cache in CACHES),
+        _job(replace(usual, page_size=0, head_dim=96, cache="mxfp4"), packed_and_interleaved),
+        _job(replace(usual, kv_heads=1, head_dim=576, value_dim=512), as_given),
+    ]
