@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from accel._checks import FLOATS, INTEGERS, check_count, check_flag, check_shape, check_tensor
+from accel._checks import FLOATS, INTEGERS, check_flag, check_shape, check_tensor
 from accel._quantized import Cache, parts_of
 from accel._validate import check_cache, packed_lengths
 
@@ -33,7 +33,8 @@ class Append(NamedTuple):
 def append_tensors(call: Append) -> tuple[Tensor | None, ...]:
     """K's data and scales, then V's, then the other tensor fields."""
     v_parts = (None, None) if call.v_cache is None else parts_of(call.v_cache)[:2]
-    return *parts_of(call.k_cache)[:2], *v_parts, *tuple(call)[2:-2]  # type: ignore[return-value]
+    others: Any = tuple(call)[2:-2]
+    return *parts_of(call.k_cache)[:2], *v_parts, *others
 
 
 def batch_of(call: Append) -> int:
@@ -70,9 +71,9 @@ def validate_append(call: Append) -> None:
 
 def _check_caches(call: Append, tokens: list[tuple[str, int]]) -> None:
     k, heads = call.k, ("kv_heads", call.k.shape[-2])
-    outer = [("pages", None), ("page_size", None)]
+    outer: list[tuple[str, int | None]] = [("pages", None), ("page_size", None)]
     if call.block_table is None:
-        outer = [("batch", batch_of(call)), ("slots", None)]  # type: ignore[list-item]
+        outer = [("batch", batch_of(call)), ("slots", None)]
     _check_writable("k_cache", call.k_cache, k)
     check_shape("k_cache", call.k_cache, *outer, heads, ("dim", k.shape[-1]))
     if call.v is None and call.v_cache is None:
@@ -134,11 +135,8 @@ def check_separate(call: Append) -> None:
 
 def check_start(call: Append) -> None:
     """For lengths that were given as an int, and so are known on any device."""
-    start = check_count("kv_lens", call.start, 0)
-    if call.cu_seqlens is None and batch_of(call):
-        _check_room(call, "kv_lens", start, call.k.shape[1])
-    elif start > capacity_of(call):
-        _check_room(call, "kv_lens", start, 0)
+    is_even = call.cu_seqlens is None and batch_of(call) > 0
+    _check_room(call, "kv_lens", call.start, call.k.shape[1] if is_even else 0)
 
 
 def check_append_values(call: Append) -> None:
@@ -170,9 +168,8 @@ def _check_room(call: Append, name: str, start: int, count: int) -> None:
         raise ValueError(
             f"{name}: expected room for {count} more in {capacity_of(call)} slots, got {start}"
         )
-    if call.rotary_cos is not None and call.positions is None and count:  # noqa: SIM102
-        if start + count > call.rotary_cos.shape[0]:
-            raise ValueError(
-                f"rotary_cos: expected at least {start + count} positions, "
-                f"got {call.rotary_cos.shape[0]}"
-            )
+    table = call.rotary_cos
+    if table is not None and call.positions is None and count and start + count > len(table):
+        raise ValueError(
+            f"rotary_cos: expected at least {start + count} positions, got {len(table)}"
+        )

@@ -12,7 +12,7 @@ _NAN_E8M0 = 255
 
 def decode(data: Tensor, scales: Tensor | None, encoding: Encoding, dtype: torch.dtype) -> Tensor:
     exact = torch.float64 if dtype == torch.float64 else torch.float32
-    values = _code_values(data, FORMATS[encoding.format]).to(exact)
+    values: Tensor = _code_values(data, FORMATS[encoding.format]).to(exact)
     if scales is None:
         return values.to(dtype)
     if not encoding.per_token:

@@ -217,16 +217,21 @@ def encoding_of(cache: Cache) -> Encoding | None:
     return _encoding(cache) if isinstance(cache, QuantizedKV) else None
 
 
-def rearranged(cache: Cache, change: Callable[[Tensor], Tensor]) -> Cache:
-    """Applies a function that only moves or zeroes tokens, to codes and scales alike."""
+def rearranged(cache: Cache, change: Callable[..., Tensor], *arguments: Any) -> Cache:
+    """Applies a function that only moves or zeroes tokens, to codes and scales alike.
+
+    torch.compile keeps a slice symbolic as one of the `arguments`, but not in a closure.
+    """
     cache = normalised(cache)
     if isinstance(cache, Tensor):
-        return change(cache)
+        return change(cache, *arguments)
     data, scales = cache._data, cache._scales
     if scales is not None and scales.dim() > 1:
-        scales = change(scales)
+        scales = change(scales, *arguments)
     # Few of torch's kernels take fp8.
-    return assemble(change(data.view(torch.uint8)).view(data.dtype), scales, cache._format)
+    return assemble(
+        change(data.view(torch.uint8), *arguments).view(data.dtype), scales, cache._format
+    )
 
 
 def check_groups(format: str, groups: object) -> None:

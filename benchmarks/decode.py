@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 import accel
+from accel._quantized import parts_of
 from accel._timing import Call, device_microseconds, distinct_problems, host_microseconds
 from accel._workload import Workload
 from benchmarks.cases import CASES
@@ -48,7 +49,7 @@ def measure(
     assert plan.backend == "triton", plan
 
     # The first timing after an allocation runs slow, so it is not a contender's.
-    device_microseconds([first.k.sum], DEVICE, repeats=3)
+    device_microseconds([parts_of(first.k)[0].view(torch.uint8).max], DEVICE, repeats=3)
     times, first_calls = {}, {}
     for name, contender in {"accel": ours, **peers}.items():
         try:
@@ -58,8 +59,9 @@ def measure(
             with settings(name):
                 out = calls[0]()
                 out = (out[0] if isinstance(out, tuple) else out).float().flatten()
+                # On an fp8 cache, a peer may round q and the weights to fp8 too.
                 error = float((out - expected).norm() / expected.norm())
-                if not error < 1e-2:
+                if not error < (6e-2 if workload.cache and name != "accel" else 1e-2):
                     raise ArithmeticError(f"the result is off by {error:.2g}")
                 times[name] = device_microseconds(calls, DEVICE)
             if eager:

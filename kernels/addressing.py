@@ -153,14 +153,14 @@ def load_heads(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     first: tl.tensor = 0,
+    wanted: tl.tensor = None,
 ) -> tl.tensor:
     """`BLOCK` elements of the head vector at each of `starts`, padded with zeros."""
     element = first + tl.arange(0, BLOCK)[None, :]
     address = base + offset(element, stride) + starts
-    if WIDTH % BLOCK == 0:
-        return tl.load(address)
-    else:
-        return tl.load(address, element < WIDTH, other=0.0)
+    if WIDTH % BLOCK != 0:
+        wanted = element < WIDTH if wanted is None else wanted & (element < WIDTH)
+    return tl.load(address) if wanted is None else tl.load(address, wanted, other=0)
 
 
 @triton.jit
@@ -171,11 +171,12 @@ def load_words(
     FIRST: tl.constexpr,
     COUNT: tl.constexpr,
     S: tl.constexpr,
+    wanted: tl.tensor = None,
 ) -> tl.tensor:
     """The words that hold `COUNT` elements of each head, from `FIRST`."""
     END: tl.constexpr = FIRST + COUNT if S.dim > FIRST + COUNT else S.dim
     starts, first = head_starts(stride, place, S.vector), FIRST // S.planes
-    return load_heads(cache, starts, stride[3], END // S.planes, COUNT // S.planes, first)
+    return load_heads(cache, starts, stride[3], END // S.planes, COUNT // S.planes, first, wanted)
 
 
 @triton.jit

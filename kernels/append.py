@@ -155,7 +155,8 @@ def _load_rotated(
 ) -> tl.tensor:
     element, live = _elements(1, E)
     head = source + (token_offsets(source_stride, tile.source) * E.source_vector)[:, None, None]
-    x = tl.load(head + offset(element, source_stride[3]), live, other=0.0)
+    step = 1 if E.source_vector > 1 else source_stride[3]
+    x = tl.load(head + offset(element, step), live, other=0.0)
     if E.rotary_pairs:
         pairs = tl.full([], E.rotary_pairs, tl.int32)
         if E.rotary_interleaved:
@@ -165,7 +166,7 @@ def _load_rotated(
             pair = tl.where(is_first, element, element - pairs)
             partner = tl.where(is_first, element + pairs, element - pairs)
         turns, position = live & (element < 2 * pairs), tile.position[:, None, None]
-        other = tl.load(head + offset(partner, source_stride[3]), turns, other=0.0).to(tl.float32)
+        other = tl.load(head + offset(partner, step), turns, other=0.0).to(tl.float32)
         entry = offset(position, stride.rotary_cos[0]) + offset(pair, stride.rotary_cos[1])
         cos = tl.load(ptr.rotary_cos + entry, turns, other=1.0).to(tl.float32)
         entry = offset(position, stride.rotary_sin[0]) + offset(pair, stride.rotary_sin[1])
@@ -175,34 +176,41 @@ def _load_rotated(
 
 
 @triton.jit
-def _store(
-    x: tl.tensor,
-    target: tl.tensor,
-    target_stride: tl.tuple,
-    scales: tl.tensor,
-    scale_stride: tl.tuple,
-    place: Place,
-    wanted: tl.tensor,
-    E: tl.constexpr,
-) -> None:
-    element, live = _elements(1, E)
+def _encode(
+    x: tl.tensor, scales: tl.tensor, stride: tl.tuple, tile: Tile, E: tl.constexpr
+) -> tl.tensor:
+    """What the cache holds for `x`. If each token has scales, it writes them."""
     if E.bits:
         x = saturate(x.to(tl.float32), -E.largest_input, E.largest_input)
         if E.per_head:
-            x = tl.div_rn(x, tl.load(scales + offset(place.head, scale_stride[2]))[:, None, None])
+            x = tl.div_rn(x, tl.load(scales + offset(tile.target.head, stride[2]))[:, None, None])
         elif E.per_token:
-            x, word = fit_scales(x, live, E)
+            x, word = fit_scales(x, _elements(1, E)[1], E)
             group = tl.arange(0, E.block_groups)[None, :]
-            address = scales + token_offsets(scale_stride, place)[:, None]
-            address += offset(group, scale_stride[3])
-            tl.store(address, word, wanted[:, None] & (group < E.groups))
+            address = (
+                scales + token_offsets(stride, tile.target)[:, None] + offset(group, stride[3])
+            )
+            tl.store(address, word, tile.fits[:, None] & (group < E.groups))
         x = to_codes(x, E)
     if E.bits == 4:
         low, high = tl.split(tl.reshape(x, [E.rows, E.block_groups, E.block_size // 2, 2]))
         x = low | (high << 4)
-        element, live = _elements(2, E)
-    head = target + (token_offsets(target_stride, place) * E.target_vector)[:, None, None]
-    tl.store(head + offset(element, target_stride[3]), x, wanted[:, None, None] & live)
+    return x
+
+
+@triton.jit
+def _store(
+    x: tl.tensor,
+    target: tl.tensor,
+    stride: tl.tuple,
+    place: Place,
+    wanted: tl.tensor,
+    E: tl.constexpr,
+) -> None:
+    element, live = _elements(2 if E.bits == 4 else 1, E)
+    head = target + (token_offsets(stride, place) * E.target_vector)[:, None, None]
+    step = 1 if E.target_vector > 1 else stride[3]
+    tl.store(head + offset(element, step), x, wanted[:, None, None] & live)
 
 
 @triton.jit
@@ -223,21 +231,12 @@ def append_tokens(
         k = _load_rotated(ptr.k, stride.k, ptr, stride, tile, K)
         if ptr.v is not None:
             v = _load_rotated(ptr.v, stride.v, ptr, stride, tile, V)
-            _store(
-                v,
-                ptr.v_cache,
-                stride.v_cache,
-                ptr.v_scales,
-                stride.v_scales,
-                tile.target,
-                tile.fits,
-                V,
-            )
-        _store(
-            k, ptr.k_cache, stride.k_cache, ptr.k_scales, stride.k_scales, tile.target, tile.fits, K
-        )
+            v = _encode(v, ptr.v_scales, stride.v_scales, tile, V)
+            _store(v, ptr.v_cache, stride.v_cache, tile.target, tile.fits, V)
+        k = _encode(k, ptr.k_scales, stride.k_scales, tile, K)
+        _store(k, ptr.k_cache, stride.k_cache, tile.target, tile.fits, K)
     elif ptr.q is not None:
         row = (program - cache_programs) * K.rows + within
         queries = _find_tile(ptr, stride, size, start, row, size.q_heads)
         q = _load_rotated(ptr.q, stride.q, ptr, stride, queries, Q)
-        _store(q, ptr.rotated_q, stride.rotated_q, None, None, queries.source, queries.exists, Q)
+        _store(q, ptr.rotated_q, stride.rotated_q, queries.source, queries.exists, Q)

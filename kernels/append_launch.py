@@ -39,10 +39,9 @@ class AppendLaunch:
             elif tensor is not None:
                 pointer = Pointer(tensor.dtype)
                 axes = storage.axis_strides(tensor, _RANKS.get(name, 2))
-            last = Constant(1) if view and view.vector > 1 else "i64"
             pointers.append(pointer)
             strides.append(axes)
-            steps.append(axes and (*["i64"] * (len(axes) - 1), last))
+            steps.append(axes and ("i64",) * len(axes))
 
         self._strides, self._encoders = AppendPointers._make(strides), _encoders(call, views)
         signature = (

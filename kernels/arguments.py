@@ -126,6 +126,7 @@ class Storage:
     """The elements in a word."""
     is_plain: bool = True
     is_fp32: bool = False
+    has_infinity: bool = False
     scales: str | None = None
     per_head: bool = False
     per_token: bool = False

@@ -17,7 +17,7 @@ from accel._quantized import Cache, parts_of, rearranged
 from accel.kernels.groups import Group, device_ranges, masked_groups, sliced_groups
 
 _SCORE_ELEMENTS = 1 << 24  # In a block, unless one query of each sequence has more.
-_DEQUANTISED_ELEMENTS = 1 << 21  # Of K or of V, at a time.
+_DEQUANTISED_ELEMENTS = 1 << 22  # Of K or of V, at a time.
 
 
 class Block(NamedTuple):
@@ -137,17 +137,21 @@ def _attend_queries(
         return attend(_block(problem, spec, group, queries, keys, (left, right)))
 
     width = len(group.q) * spec.kv_heads * max(spec.head_dim, spec.value_dim)
-    step, outs, lses = max(1, _DEQUANTISED_ELEMENTS // width), [], []
+    step = max(1, _DEQUANTISED_ELEMENTS // width)
+    merged: Result | None = None
     for first in range(keys.start, max(keys.stop, keys.start + 1), step):
         piece = slice(first, min(first + step, keys.stop))
         block = _block(problem, spec, group, queries, piece, (left, right))
-        out, lse = attend(block if first == keys.start else block._replace(sinks=None))
-        assert lse is not None
-        outs, lses = [*outs, out], [*lses, lse]
-        if len(outs) == 2:
-            weights, lse = softmax_with_lse(torch.stack(lses), 0)
-            outs, lses = [(torch.stack(outs) * weights[..., None]).sum(0)], [lse]
-    return outs[0], lses[0]
+        merged = (
+            attend(block) if merged is None else _union(merged, attend(block._replace(sinks=None)))
+        )
+    assert merged is not None
+    return merged
+
+
+def _union(*parts: Result) -> Result:
+    weights, lse = softmax_with_lse(torch.stack([x for _, x in parts if x is not None]), 0)
+    return (torch.stack([out for out, _ in parts]) * weights[..., None]).sum(0), lse
 
 
 def _block(
@@ -155,7 +159,7 @@ def _block(
 ) -> Block:
     device, heads, (left, right) = group.q.device, (spec.kv_heads, spec.group), window
     diagonal = _per_sequence(group.diagonal)
-    conditions = [] if group.live is None else [group.live[:, None, None, None]]
+    conditions = [] if group.live is None else [group.live[:, None, None, None, keys]]
     addend = None
     if left is not None or right is not None or problem.alibi_slopes is not None:
         position = torch.arange(queries.start, queries.stop, device=device).view(1, 1, 1, -1, 1)
@@ -203,7 +207,7 @@ def _per_sequence(x: int | Tensor) -> int | Tensor:
 
 
 def _heads_first(cache: Cache, keys: slice, dtype: torch.dtype) -> Tensor:
-    piece = rearranged(cache, lambda x: x[:, keys])
+    piece = rearranged(cache, torch.narrow, 1, keys.start, keys.stop - keys.start)
     return (piece.to(dtype) if isinstance(piece, Tensor) else piece.dequantize(dtype)).transpose(
         1, 2
     )

@@ -52,7 +52,10 @@ def sliced_groups(problem: Problem, spec: Spec) -> Iterator[Group]:
 
         for rows in _batches(spec, b, b + count, slots.stop - slots.start):
             q = _rows(problem.q, rows)[:, q_start:q_end]
-            k, v = (_take(c, problem.block_table, rows, slots) for c in (problem.k, problem.v))
+            k, v = (
+                rearranged(c, _slice_cache, problem.block_table, rows, slots)
+                for c in (problem.k, problem.v)
+            )
             draft = length - queries - first
             yield Group(rows, q, k, v, start + first, diagonal - first, draft, None)
         b += count
@@ -80,10 +83,6 @@ def _packed_ranges(offsets: Tensor | None) -> list[tuple[int, int]]:
 def _rows(tensor: Tensor, rows: slice) -> Tensor:
     is_packed = tensor.dim() == 3
     return tensor.expand(rows.stop - rows.start, -1, -1, -1) if is_packed else tensor[rows]
-
-
-def _take(cache: Cache, table: Tensor | None, rows: slice, slots: slice) -> Cache:
-    return rearranged(cache, lambda x: _slice_cache(x, table, rows, slots))
 
 
 def _slice_cache(cache: Tensor, table: Tensor | None, rows: slice, slots: slice) -> Tensor:
@@ -126,22 +125,20 @@ def masked_groups(problem: Problem, spec: Spec) -> Iterator[Group]:
             q = torch.where(exists[..., None, None], q, 0)  # A NaN here would reach k's gradient.
         starts = row_start[rows] if spec.packed_k else None
         k, v = (
-            _take_live(c, problem.block_table, rows, starts, live) for c in (problem.k, problem.v)
+            rearranged(c, _live_slots, problem.block_table, rows, starts, live)
+            for c in (problem.k, problem.v)
         )
         yield Group(rows, q, k, v, 0, diagonal[rows], (start + length - queries)[rows], live)
 
 
-def _take_live(
-    cache: Cache, table: Tensor | None, rows: slice, packed_starts: Tensor | None, live: Tensor
-) -> Cache:
-    def take(x: Tensor) -> Tensor:
-        if packed_starts is None:
-            dense = _slice_cache(x, table, rows, slice(0, live.shape[1]))
-        else:
-            dense = _unpack(x, packed_starts, live.shape[1])
-        return torch.where(live[..., None, None], dense, 0)
-
-    return rearranged(cache, take)
+def _live_slots(
+    cache: Tensor, table: Tensor | None, rows: slice, packed_starts: Tensor | None, live: Tensor
+) -> Tensor:
+    if packed_starts is None:
+        dense = _slice_cache(cache, table, rows, slice(0, live.shape[1]))
+    else:
+        dense = _unpack(cache, packed_starts, live.shape[1])
+    return torch.where(live[..., None, None], dense, 0)
 
 
 def device_ranges(

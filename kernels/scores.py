@@ -28,33 +28,16 @@ def _tanh(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _hide_other_branches(
-    call: Call, seq: Sequence, rows: Rows, first: tl.tensor, scores: tl.tensor
-) -> tl.tensor:
-    """Applies the draft mask, which only a sequence's last tiles reach."""
-    first_draft = seq.k_len - seq.q_len
-    if first + scores.shape[1] > first_draft:
-        stride, last = call.stride.draft_mask, call.size.draft_rows - 1
-        column = first + tl.arange(0, scores.shape[1]) - first_draft
-        row = offset(seq.number, stride[0]) + offset(tl.minimum(rows.query, last), stride[1])
-        address = call.ptr.draft_mask + row[:, None] + offset(column, stride[2])[None, :]
-        is_draft = rows.live[:, None] & ((column >= 0) & (column <= last))[None, :]
-        scores = tl.where(tl.load(address, is_draft, other=1) != 0, scores, float("-inf"))
-    return scores
-
-
-@triton.jit
 def score_tile(
     call: Call,
     seq: Sequence,
     rows: Rows,
-    first: tl.tensor,
+    keys: tl.tensor,
     end: tl.tensor,
     scores: tl.tensor,
     C: tl.constexpr,
 ) -> tl.tensor:
     ptr, stride, term = call.ptr, call.stride, call.term
-    keys = first + tl.arange(0, C.block_n)
     first_key, end_key = visible_keys(call, seq, rows.query, rows.query)
     count = tl.maximum(tl.minimum(end_key, end) - first_key, 0)
     # Unsigned, one comparison tests both ends.
@@ -78,7 +61,16 @@ def score_tile(
             scores += bias.to(tl.float32)
         else:
             keep &= bias != 0
-    scores = tl.where(keep, scores, float("-inf"))
-    if call.ptr.draft_mask is not None:
-        scores = _hide_other_branches(call, seq, rows, first, scores)
-    return scores
+    return tl.where(keep, scores, float("-inf"))
+
+
+@triton.jit
+def hide_other_branches(
+    call: Call, seq: Sequence, rows: Rows, keys: tl.tensor, scores: tl.tensor
+) -> tl.tensor:
+    stride, last = call.stride.draft_mask, call.size.draft_rows - 1
+    column = keys - (seq.k_len - seq.q_len)
+    row = offset(seq.number, stride[0]) + offset(tl.minimum(rows.query, last), stride[1])
+    address = call.ptr.draft_mask + row[:, None] + offset(column, stride[2])[None, :]
+    is_draft = rows.live[:, None] & ((column >= 0) & (column <= last))[None, :]
+    return tl.where(tl.load(address, is_draft, other=1) != 0, scores, float("-inf"))

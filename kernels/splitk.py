@@ -8,19 +8,51 @@ from accel.kernels.addressing import (
     Sequence,
     find_keys,
     load_sequence,
-    load_words,
     query_offsets,
     store_result,
     tile_rows,
 )
 from accel.kernels.arguments import Call, Grid, Pointers, Sizes, Strides, Terms
 from accel.kernels.hints import await_previous_kernel, loop_condition, prefetch_tile
-from accel.kernels.keys import load_keys, load_queries, multiply, multiply_in_pieces
+from accel.kernels.keys import Queries, load_keys, load_queries, multiply, multiply_in_pieces
 from accel.kernels.partials import merge_shared_item
 from accel.kernels.schedule import key_range, lane_of, lane_start, locate, measure, survey
-from accel.kernels.scores import score_tile
+from accel.kernels.scores import hide_other_branches, score_tile
 from accel.kernels.softmax import State, begin_tiles, end_tiles, fold_tile
-from accel.kernels.values import begin_codes, end_codes, fold_codes, join_copies
+from accel.kernels.values import begin_codes, end_codes, fold_codes, join_copies, load_values
+
+
+@triton.jit
+def _fold_keys(
+    call: Call,
+    seq: Sequence,
+    rows: Rows,
+    kv_head: tl.tensor,
+    q: Queries,
+    sums: State,
+    start: tl.tensor,
+    end: tl.tensor,
+    ARE_DRAFTS: tl.constexpr,
+    C: tl.constexpr,
+) -> State:
+    for first in range(start, end, C.block_n):
+        keys = first + tl.arange(0, C.block_n)
+        # Past the end, the last key is read again and hidden. That is cheaper than a masked load.
+        place = find_keys(call, seq, kv_head, tl.minimum(keys, end - 1), C)
+        if C.block_k:
+            product = multiply_in_pieces(call, query_offsets(call, seq, rows, C), place, C)
+        else:
+            k = load_keys(call, place, C)
+            product = multiply(call, q, k, place, C)
+        v = k[0] if C.v_in_k else load_values(call, place, keys < end, C)
+        scores = score_tile(call, seq, rows, keys, end, product, C)
+        if ARE_DRAFTS:
+            scores = hide_other_branches(call, seq, rows, keys, scores)
+        if C.v.is_plain:
+            sums = fold_tile(sums, scores, v)
+        else:
+            sums = fold_codes(call, sums, scores, v, place, C)
+    return sums
 
 
 @triton.jit
@@ -33,28 +65,17 @@ def _attend(
     end: tl.tensor,
     C: tl.constexpr,
 ) -> State:
-    V: tl.constexpr = C.v
-    q_starts = query_offsets(call, seq, rows, C)
-    if not C.block_k:
-        q = load_queries(call, q_starts, kv_head, C)
-    sums = begin_tiles(C.block_m, C.block_n, V.block) if V.is_plain else begin_codes(C)
-    for first in range(start, end, C.block_n):
-        # Past the end, the last key is read again and hidden. That is cheaper than a masked load.
-        keys = tl.minimum(first + tl.arange(0, C.block_n), end - 1)
-        place = find_keys(call, seq, kv_head, keys, C)
-        if C.block_k:
-            product = multiply_in_pieces(call, q_starts, place, C)
-        else:
-            k = load_keys(call, place, C)
-            product = multiply(call, q, k, place, C)
-        v = k[0] if C.v_in_k else load_words(call.ptr.v, call.stride.v, place, 0, V.block, V)
-        scores = score_tile(call, seq, rows, first, end, product, C)
-        sums = (
-            fold_tile(sums, scores, v)
-            if V.is_plain
-            else fold_codes(call, sums, scores, v, place, C)
-        )
-    state = end_tiles(sums) if V.is_plain else end_codes(call, sums, kv_head, C)
+    q = load_queries(call, query_offsets(call, seq, rows, C), kv_head, C)
+    sums = begin_tiles(C.block_m, C.block_n, C.v.block) if C.v.is_plain else begin_codes(C)
+    if call.ptr.draft_mask is None:
+        sums = _fold_keys(call, seq, rows, kv_head, q, sums, start, end, False, C)
+    else:
+        # Only the last tiles hold drafts, and the others' loop is faster for not knowing of them.
+        prompt = tl.maximum(seq.k_len - seq.q_len - start, 0) // C.block_n * C.block_n
+        drafts = tl.minimum(start + prompt, end)
+        sums = _fold_keys(call, seq, rows, kv_head, q, sums, start, drafts, False, C)
+        sums = _fold_keys(call, seq, rows, kv_head, q, sums, drafts, end, True, C)
+    state = end_tiles(sums) if C.v.is_plain else end_codes(call, sums, kv_head, C)
     return join_copies(state, C) if C.copies > 1 else state
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -179,7 +179,8 @@ def _declare(
     problem: Problem, views: _Views, strides: Strides, variant: Variant, config: Config
 ) -> Kernel:
     step = "i64" if variant.wide else "u32"
-    pointers, steps = {}, {}
+    pointers: dict[str, Any] = {}
+    steps: dict[str, Any] = {}
     for name, tensor, axes in zip(Strides._fields, problem.tensors, strides, strict=True):
         if view := getattr(views, name, None):
             pointers[name] = Pointer(view.dtype, view.alignment)

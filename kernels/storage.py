@@ -115,6 +115,7 @@ def describe_cache(
         planes=planes,
         is_plain=False,
         is_fp32=dtype == torch.float32,
+        has_infinity=encoding.format == "fp8_e5m2",
         scales=encoding.scales,
         per_head=encoding.scales == PER_HEAD,
         per_token=encoding.per_token,

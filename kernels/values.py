@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from accel.kernels.addressing import Place
+from accel.kernels.addressing import Place, load_words
 from accel.kernels.arguments import Call
 from accel.kernels.codes import join_planes, operand
 from accel.kernels.scales import head_scale, is_own_group, sum_copies, token_scales
@@ -27,6 +27,14 @@ class Sums(NamedTuple):
     planes: Any
     top: Any
     shift: Any
+
+
+@triton.jit
+def load_values(call: Call, place: Place, is_new: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    S: tl.constexpr = C.v
+    # An infinite code that was read again would meet a weight of 0.
+    wanted = is_new[:, None] if S.has_infinity else None
+    return load_words(call.ptr.v, call.stride.v, place, 0, S.block, S, wanted)
 
 
 @triton.jit

@@ -60,11 +60,10 @@ class KVCacheOp:
         q: Tensor | None = None,
         backend: str | None = None,
     ) -> Tensor | None:
-        lens, start = kv_lens, 0
-        if not isinstance(lens, Tensor):
-            lens, start = None, check_count("kv_lens (or a tensor)", kv_lens, 0)  # type: ignore[assignment]
+        lens = kv_lens if isinstance(kv_lens, Tensor) else None
+        start = check_count("kv_lens (or a tensor)", kv_lens, 0) if lens is None else 0
         call = Append(
-            k_cache, v_cache, k, v, q, lens, block_table, cu_seqlens, positions, rotary_cos,  # type: ignore[arg-type]
+            k_cache, v_cache, k, v, q, lens, block_table, cu_seqlens, positions, rotary_cos,
             rotary_sin, rotary_interleaved, start,
         )  # fmt: skip
         return appending.append(call, backend)

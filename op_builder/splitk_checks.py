@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from accel._problem import Problem, Result
+from accel._quantized import QuantizedKV
+from accel._sample_caches import CACHES
 from accel._workload import (
     Dress,
     Workload,
     as_given,
+    batch_invariant,
     dress_name,
     packed_and_masked,
     with_every_term,
@@ -44,9 +48,14 @@ def reference_output(problem: Problem) -> Tensor:
 
 def _exact(problem: Problem) -> Result:
     """In fp64 on the CPU, where no fault of the device can reach it."""
-    tensors = [t if t is None else t.cpu() for t in problem.tensors]
-    tensors = [t.double() if t is not None and t.is_floating_point() else t for t in tensors]
-    return run(Problem._make([*tensors, *problem[len(tensors) :]]), "reference")
+
+    def widened(x: Any) -> Any:
+        if not isinstance(x, (Tensor, QuantizedKV)):
+            return x
+        x = x.to("cpu")
+        return x.double() if isinstance(x, Tensor) and x.is_floating_point() else x
+
+    return run(Problem._make(map(widened, problem)), "reference")
 
 
 def _worst(results: Result, expected: Result) -> float:
@@ -58,7 +67,7 @@ def _worst(results: Result, expected: Result) -> float:
 
 def _attention_error(workload: Workload, dress: Dress, backend: str, device: torch.device) -> float:
     problem = workload.problem(device)
-    if not workload.page_size:
+    if not workload.page_size and isinstance(problem.k, Tensor) and isinstance(problem.v, Tensor):
         for row, length in enumerate(workload.lens):
             problem.k[row, length:] = problem.v[row, length:] = torch.nan
     problem = dress(problem)
@@ -67,8 +76,8 @@ def _attention_error(workload: Workload, dress: Dress, backend: str, device: tor
 
 def _merge_error(workload: Workload, backend: str, device: torch.device) -> float:
     problem = with_lse(workload.problem(device))._replace(kv_lens=None)
-    halves = zip(problem.k.chunk(2, 1), problem.v.chunk(2, 1), strict=True)
-    parts = [run(problem._replace(k=k, v=v), backend) for k, v in halves]
+    halves = slice(problem.k.shape[1] // 2), slice(problem.k.shape[1] // 2, None)
+    parts = [run(problem._replace(k=problem.k[:, x], v=problem.v[:, x]), backend) for x in halves]
     lses = [lse for _, lse in parts if lse is not None]
     return _worst(merging.merge([out for out, _ in parts], lses, backend), _exact(problem))
 
@@ -82,6 +91,9 @@ def checks() -> list[Check]:
         (Workload(ragged, 8, 2, 256, half, page_size=16), as_given),
         (Workload(ragged, 8, 2, 64, half, queries=9, page_size=48), with_every_term),
         (Workload(ragged, 6, 2, 72, half, queries=3), packed_and_masked),
+        (Workload((700, 700), 8, 2, 64, half), batch_invariant),
+        (Workload(ragged, 16, 1, 576, half, page_size=64, value_dim=512), as_given),
+        *((Workload((300, 1), 8, 2, dtype=half, page_size=16, cache=x), with_lse) for x in CACHES),
     ]
     merged = Workload((300, 300), 8, 2, dtype=half)
     return [

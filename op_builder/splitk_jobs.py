@@ -27,7 +27,7 @@ from accel._workload import (
     without_lengths,
 )
 from accel.op_builder.builder import Job
-from accel.op_builder.triton_backend import MAX_HEAD_DIM, OP, fitted, shape_of
+from accel.op_builder.triton_backend import OP, fitted, head_size_faults, shape_of
 
 META = torch.device("meta")
 _LENS = (64, 64)  # A variant does not depend on lengths.
@@ -39,7 +39,7 @@ COMMON_MODELS = [
 
 
 def _unaligned_and_huge(problem: Problem) -> Problem:
-    cache = problem.k.new_empty(2, 1 << 24, *problem.k.shape[2:], 2)[..., 0]
+    cache = problem.q.new_empty(2, 1 << 24, *problem.k.shape[2:], 2)[..., 0]
     return problem._replace(k=cache, v=cache)
 
 
@@ -79,13 +79,13 @@ def _merge_job(dtype: torch.dtype, dim: int) -> Job:
 def for_models(models: Sequence[Workload]) -> list[Job]:
     jobs = []
     for model in models or COMMON_MODELS:
-        if model.head_dim > MAX_HEAD_DIM:
-            raise ValueError(f"head size: expected at most {MAX_HEAD_DIM}, got {model.head_dim}")
+        if faults := head_size_faults(model.head_dim, model.value_dim or model.head_dim):
+            raise ValueError(f"head size: Triton {faults[0]}, got {model.head_dim}")
         dense = replace(model, page_size=0)
         jobs += [attention_job(dense, dress) for dress in (as_given, without_lengths, with_lse)]
         if model.page_size:
             jobs += [attention_job(model, dress) for dress in (as_given, with_lse)]
-        jobs.append(_merge_job(model.dtype, model.head_dim))
+        jobs.append(_merge_job(model.dtype, model.value_dim or model.head_dim))
     return list({job.label: job for job in jobs}.values())
 
 

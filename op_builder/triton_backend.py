@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from accel.kernels.splitk_launch import SplitK
 
 OP = "splitk_attn"
-MAX_HEAD_DIM, MAX_VALUE_DIM = MAX_BLOCK + 128, MAX_BLOCK
+_MAX_HEAD_DIM = MAX_BLOCK + 64  # A block and a tail.
 
 # The interpreter borrows a small card's schedule, so that tests on a CPU split and merge too.
 _INTERPRETER = Device("cuda", "interpreter", "", 4, 32, TARGETS["sm90"].shared_memory)
@@ -39,6 +39,12 @@ def shape_of(spec: Spec) -> Shape:
         bucket("rows", wanted_rows(spec) * row_copies(spec)),
         ("paged", spec.page_size > 0),
     )
+
+
+def head_size_faults(head_dim: int, value_dim: int) -> list[str]:
+    if head_dim <= _MAX_HEAD_DIM and value_dim <= MAX_BLOCK:
+        return []
+    return [f"does not support head sizes over {_MAX_HEAD_DIM}, or {MAX_BLOCK} for V"]
 
 
 def fitted(problem: Problem, spec: Spec, device: Device, config: Config) -> SplitK:
@@ -63,10 +69,7 @@ class TritonBackend(Backend):
 
     def why_not(self, spec: Spec, device: Device) -> list[str]:
         reasons = super().why_not(spec, device) + triton_support.unsupported_dtype(spec.dtype)
-        if spec.head_dim > MAX_HEAD_DIM or spec.value_dim > MAX_VALUE_DIM:
-            reasons.append(
-                f"does not support head sizes over {MAX_HEAD_DIM}, or {MAX_VALUE_DIM} for V"
-            )
+        reasons += head_size_faults(spec.head_dim, spec.value_dim)
         if max(spec.slots, spec.queries * spec.group, spec.batch) >= MAX_LENGTH:
             reasons.append(f"does not support {MAX_LENGTH} or more keys, query rows or sequences")
         return reasons

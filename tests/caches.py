@@ -51,3 +51,17 @@ def in_kind(x, kind, rng=None):
         return cache
     data = torch.nn.functional.pad(cache.data.view(torch.uint8), (1, 2), value=255)[..., 1:-2]
     return QuantizedKV(data, cache.scales.contiguous(), format)
+
+
+def stored(cache):
+    """The tensors that hold a cache."""
+    parts = [cache] if isinstance(cache, torch.Tensor) else [cache.data, cache.scales]
+    return [part for part in parts if part is not None]
+
+
+def same_bits(a, b):
+    def as_integers(x):
+        return x.view({1: torch.uint8, 2: torch.int16, 4: torch.int32}[x.element_size()])
+
+    pairs = zip(stored(a), stored(b), strict=True)
+    return all(torch.equal(as_integers(x), as_integers(y)) for x, y in pairs)

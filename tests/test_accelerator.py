@@ -101,7 +101,7 @@ def test_the_main_job(accelerator, capsys):
 
 
 def test_an_unknown_builder_lists_the_known_ones(accelerator):
-    with pytest.raises(ValueError, match=r"SplitKAttentionBuilder \(splitk_attn\), got 'Adam'"):
+    with pytest.raises(ValueError, match=r"SplitKAttentionBuilder \(splitk_attn\), .* got 'Adam'"):
         accelerator.create_op_builder("Adam")
 
 

@@ -68,6 +68,10 @@ CASES = [
     ({"dropout_p": 1.0}, ValueError, "dropout_p: expected a number in [0, 1), got 1.0"),
     ({"num_splits": 0}, ValueError, "num_splits: expected at least 1, got 0"),
     ({"backend": "cuda"}, ValueError, "backend: expected one of triton, ipex, sdpa, reference"),
+    ({"draft_mask": zeros(2, 1, 1)}, TypeError, "draft_mask: expected dtype torch.bool"),
+    ({"draft_mask": zeros(2, 1, 8).bool()}, ValueError, "draft_mask: expected shape [batch=2, queries=1, queries=1]"),
+    ({"batch_invariant": 1}, TypeError, "batch_invariant: expected True or False"),
+    ({"batch_invariant": True, "dropout_p": 0.1}, ValueError, "dropout_p: expected 0 with batch_invariant"),
     ({"is_causal": True}, TypeError, "is_causal: unknown option; expected any of kv_lens"),
 ]  # fmt: skip
 

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
+from accel.op_builder.registry import BUILDERS
 from tests.harness import ROOT, command, python
 
 MODEL = ["--heads", "6", "--kv-heads", "2", "--head-dim", "32", "--dtype", "fp16"]
@@ -45,7 +46,7 @@ def test_a_build_for_an_architecture_serves_its_tuned_cards(env):
 
 
 def test_a_flag_of_0_leaves_an_op_out(env):
-    flags = {"ACCEL_BUILD_SPLITK_ATTN": "off", "ACCEL_TARGETS": "sm90"}
+    flags = {builder.BUILD_VAR: "off" for builder in BUILDERS} | {"ACCEL_TARGETS": "sm90"}
     assert "first use" in command("-m", "accel", "build", env=env | flags).stdout
     assert not env["TRITON_CACHE_DIR"].exists()
 
@@ -64,7 +65,7 @@ def test_eight_processes_share_a_cold_cache(env):
 
 
 def test_a_build_killed_halfway_leaves_nothing_in_the_way(env):
-    arguments = ["-m", "accel", "build", "--targets", "sm80", "--jobs", "1", *MODEL]
+    arguments = ["-m", "accel", "build", "splitk_attn", "--targets", "sm80", "--jobs", "1", *MODEL]
     variables = {
         name: str(value) for name, value in (os.environ | env).items() if value is not None
     }

@@ -4,6 +4,7 @@ import torch
 import accel
 from accel._problem import Problem
 from tests import oracle
+from tests.caches import in_kind, same_bits
 from tests.harness import assert_lse_matches, assert_matches, ints, qkv, randn
 
 pytestmark = pytest.mark.filterwarnings("ignore::accel.FallbackWarning")
@@ -74,6 +75,48 @@ def test_a_forced_backend_still_refuses_gradients():
 @pytest.mark.parametrize("return_lse", [False, True])
 def test_the_custom_op_keeps_its_contract(return_lse):
     tensors = list(Problem(*qkv(queries=3), kv_lens=ints([9, 40])).tensors)
-    scalars = (None, True, 5, None, "bottom_right", None, None, None, return_lse, None, None)
+    scalars = (None, None, None, True, 5, None, "bottom_right", None, None, None)
+    scalars += (return_lse, None, False, None)
     outcomes = torch.library.opcheck(torch.ops.accel.attention.default, (tensors, *scalars))
+    assert set(outcomes.values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("backend", [None, "triton"])
+@pytest.mark.parametrize("kind", [None, "int4 in 2", "fp8 per head", "bare e4m3"])
+def test_a_serving_step_is_one_graph(backend, kind):
+    angles = randn(64, 8)
+    rotary = {"rotary_cos": angles.cos(), "rotary_sin": angles.sin(), "backend": backend}
+
+    def step(k_cache, v_cache, q, k, v, lens, draft):
+        q = accel.append_kv(k_cache, v_cache, k, v, lens, q=q, **rotary)
+        options = {"draft_mask": draft, "batch_invariant": True, "backend": backend}
+        return accel.attention(q, k_cache, v_cache, kv_lens=lens + 2, **options)
+
+    traced = compiled(step)
+    for batch, slots in [(3, 40), (5, 57)]:
+        new, lens, draft = qkv(batch, 2, keys=2), ints([slots - 9] * batch), randn(batch, 2, 2) > 0
+        caches = [in_kind(x, kind) for x in qkv(batch, keys=slots)[1:]]
+        copies = [cache.clone() for cache in caches]
+        assert torch.equal(traced(*caches, *new, lens, draft), step(*copies, *new, lens, draft))
+        assert all(map(same_bits, caches, copies))
+
+
+@pytest.mark.parametrize("options", [{"format": "mxfp4"}, {"format": "int8", "scale": "head"}])
+def test_a_cache_is_made_sliced_and_returned_in_one_graph(options):
+    def step(q, k):
+        cache = accel.quantize_kv(k, **options)
+        wrapped = accel.QuantizedKV(cache.data, cache.scales, cache.format)
+        return cache, accel.attention(q, wrapped[:, 1:], cache[:, 1:, :, :32].dequantize())
+
+    q, k, _ = qkv(dim=64)
+    found, expected = compiled(step)(q, k), step(q, k)
+    assert same_bits(found[0], expected[0])
+    assert torch.equal(found[1], expected[1])
+
+
+def test_the_append_op_keeps_its_contract():
+    cache, k = in_kind(randn(2, 5, 2, 16), "int8"), randn(2, 1, 2, 16)
+    others = [k, None, k, ints([0, 4]), None, None, None, randn(5, 8), randn(5, 8)]
+    arguments = (cache.data, cache.scales, None, None, others, "int8", None, False, 0, None)
+    outcomes = torch.library.opcheck(torch.ops.accel.append_kv.default, arguments)
     assert set(outcomes.values()) == {"SUCCESS"}

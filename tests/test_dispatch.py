@@ -119,7 +119,7 @@ def test_a_misspelt_variable_raises(monkeypatch, variable, choices):
 @pytest.mark.parametrize(
     ("shape", "options", "reason"),
     [
-        ({"dim": 520}, {}, "head sizes over 512"),
+        ({"dim": 520}, {}, "head sizes over 576, or 512 for V"),
         ({"dtype": torch.float64}, {}, "torch.float64"),
         ({}, {"dropout_p": 0.5}, "dropout_p"),
     ],
@@ -143,6 +143,7 @@ def test_a_new_option_is_refused_until_a_backend_declares_it():
 
 def test_a_plan_serves_only_the_layout_that_it_was_made_for(triton):
     q, k, v = qkv(queries=2)
+    codes = k.to(torch.float8_e4m3fn)
     shifted = randn(k.numel() + 1)[1:].view(k.shape)
     calls = [
         ((q, k, v), {}),
@@ -155,6 +156,11 @@ def test_a_plan_serves_only_the_layout_that_it_was_made_for(triton):
         ((q, k, v), {"kv_starts": ints([3, 9], torch.int64)}),
         ((q, k, v), {"window": [3, 0]}),
         ((q, k, v), {"window": [4, 0]}),
+        ((q, k, k), {}),
+        ((q, codes, v), {}),
+        ((q, accel.QuantizedKV(codes, 2.0), v), {}),
+        ((q, k, accel.QuantizedKV(codes, 2.0)), {}),
+        ((q, accel.QuantizedKV(codes, randn(2, 40, 2).abs()), v), {}),
     ]
     plans = [accel.explain(*tensors, **options, backend="triton") for tensors, options in calls]
     assert len(set(map(id, plans))) == len(calls)
@@ -165,7 +171,7 @@ def test_a_plan_serves_only_the_layout_that_it_was_made_for(triton):
 
 def test_a_repeated_call_takes_the_short_cut(monkeypatch):
     plan = accel.explain(*qkv(), kv_lens=ints([3, 9]))
-    monkeypatch.setattr(DECODE, "_plans", {})
+    monkeypatch.setattr(DECODE._plans, "_plans", {})
     assert accel.explain(*qkv(), kv_lens=ints([4, 4])) is plan
 
 

@@ -7,7 +7,9 @@ import numpy
 import pytest
 import torch
 
+import accel
 from tests import oracle
+from tests.caches import in_kind, stored
 from tests.harness import DEVICE, INF, NAN, assert_lse_matches, assert_matches, ints, qkv, randn
 
 
@@ -260,3 +262,33 @@ def test_another_default_device(each):
     with torch.device("meta"):
         out = each(*tensors, **options)
     assert_matches(out, oracle.attention(*tensors, **options)[0])
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_each_draft_attends_as_its_own_branch_would(each, causal):
+    q, k, v = qkv(batch=1, queries=5, keys=67)  # The drafts straddle two tiles.
+    branches = [[0], [0, 1], [0, 2], [0, 1, 3], [0, 2, 4]]
+    mask = torch.tensor([[[j in branch for j in range(5)] for branch in branches]], device=DEVICE)
+    out = each(q, k, v, draft_mask=mask, causal=causal)
+    for node, branch in enumerate(branches):
+        seen = [*range(62), *(62 + j for j in branch)]
+        alone = oracle.attention(q[:, node : node + 1], k[:, seen], v[:, seen])[0]
+        assert_matches(out[:, node : node + 1], alone)
+
+
+@pytest.mark.parametrize("kind", ["fp8", "int4 in 2", "mxfp4", "xformers fp8", "bare e5m2"])
+@pytest.mark.parametrize("poison", [NAN, INF])
+def test_unused_slots_may_hold_any_codes_and_scales(each, kind, poison):
+    q, k, v = qkv(batch=1, keys=16, heads=2, dim=32)
+    k, v = in_kind(k, kind), in_kind(v, kind)
+    for part in (*stored(k), *stored(v)):
+        part[:, 1:] = poison if part.is_floating_point() else 255
+    out = each(q, k, v, kv_lens=ints([1]), block_table=ints([[0]]))
+    assert_matches(out, oracle.dequantized(v)[:, :1])
+
+
+def test_latent_attention_reads_its_cache_once(triton):
+    q, k, _ = qkv(heads=16, kv_heads=1, dim=576, dtype=torch.float16)
+    for v, is_shared in ((k[..., :512], True), (k[..., 64:], False), (k.clone()[..., :512], False)):
+        assert ("read with it" in str(accel.explain(q, k, v, backend="triton"))) == is_shared
+        triton.check(q, k, v)

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import accel
+from accel._sample_caches import CACHES
 from accel._workload import Workload
 from tests import oracle
 from tests.harness import DEVICE, Harness, assert_matches, ints, python, qkv, randn
@@ -192,3 +193,46 @@ def test_without_a_c_compiler_it_warns_once_and_falls_back(tmp_path):
     warnings = python(code, env=bare).stderr
     assert warnings.count("FallbackWarning: ") == 1
     assert "Triton needs a C compiler" in warnings
+
+
+@pytest.mark.graphs
+@pytest.mark.parametrize("backend", ["triton", "reference"])
+@pytest.mark.parametrize("format", [BF16, "int4"])
+def test_a_captured_serving_step_appends_and_attends(backend, format):
+    caches = [accel.empty_kv((4, 2, 2, 64), format, device=DEVICE) for _ in "kv"]
+    (q, k, v), lens = qkv(keys=1, dim=64, dtype=BF16), ints([0, 0])
+    table, history = ints([[3, 0], [1, 2]]), []
+
+    def step():
+        accel.append_kv(*caches, k, v, lens, block_table=table, backend=backend)
+        return accel.attention(q, *caches, kv_lens=lens + 1, block_table=table)
+
+    step()
+    graph, out = capture(step)
+    for length in range(6):  # The last two find the cache full.
+        lens.fill_(length)
+        history.append([x.normal_().clone() for x in (k, v)])
+        graph.replay()
+        seen = [torch.cat(xs, 1) for xs in zip(*history[:4], strict=True)]
+        seen = seen if format == BF16 else [accel.quantize_kv(x, format) for x in seen]
+        assert_matches(out, oracle.attention(q, *seen)[0])
+
+
+@pytest.mark.parametrize("format", ["int8", "int4"])
+def test_quantised_pages_beyond_32_bits(format):
+    pool = accel.empty_kv((524289, 16, 8, 128), format, device=DEVICE)
+    q, k, _ = qkv(batch=1, keys=16, heads=8, kv_heads=8, dim=128, dtype=BF16)
+    accel.append_kv(pool, None, k, None, 0, block_table=ints([[524288]]))
+    out, same = (
+        accel.attention(q, pool, pool, block_table=ints([[524288]])),
+        accel.quantize_kv(k, format),
+    )
+    assert_matches(out, oracle.attention(q, same, same)[0])
+
+
+@pytest.mark.parametrize("cache", CACHES)
+@pytest.mark.parametrize(("queries", "page_size"), [(1, 0), (1, 16), (16, 16)])
+def test_each_format_at_a_serving_size(triton, cache, queries, page_size):
+    workload = Workload((20000, 0, 777, 4096), queries=queries, page_size=page_size, cache=cache)
+    problem = workload.problem(DEVICE)
+    triton.check(*problem[:3], **problem.options)

@@ -72,12 +72,14 @@ def test_an_install_runs_outside_the_checkout(repository, tmp_path, source):
 
 
 LAYERS = [
-    ("_device", "_env", "_problem", "_context", "_validate", "_detect", "_workload", "_timing"),
+    ("_checks", "_device", "_env", "_context", "_detect", "_formats", "_codec"),
+    ("_quantized", "_allocate", "_sample_caches"),
+    ("_problem", "_validate", "_append", "_workload", "_timing"),
     ("_tuning",),
     ("kernels",),
     ("op_builder",),
     ("_accelerator", "_cpu", "_get_accelerator"),
-    ("_functional",),
+    ("_functional", "_kv_cache"),
     ("__init__",),
     ("_cli", "__main__"),
 ]

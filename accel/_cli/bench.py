@@ -12,6 +12,7 @@ from torch.nn.functional import scaled_dot_product_attention
 import accel
 from accel._cli import flags
 from accel._problem import Problem
+from accel._quantized import Cache
 from accel._timing import Call, device_microseconds, distinct_problems
 from accel.op_builder import splitk_checks
 
@@ -23,9 +24,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def _plain_sdpa(problem: Problem, keys: int) -> Call:
-    """SDPA has no pages, so it is handed a dense copy, made outside its time."""
+    """SDPA has no pages and no formats, so it is handed a plain copy, made outside its time."""
 
-    def heads_first(cache: Tensor) -> Tensor:
+    def heads_first(given: Cache) -> Tensor:
+        cache = given if isinstance(given, Tensor) else given.dequantize(problem.q.dtype)
         table = problem.block_table
         return (cache if table is None else cache[table].flatten(1, 2)[:, :keys]).transpose(1, 2)
 

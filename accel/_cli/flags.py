@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import argparse
+from dataclasses import replace
 
 import torch
 
 import accel
+from accel._sample_caches import CACHES
 from accel._workload import Workload
 
 _DTYPES = {
     "bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32,
     "bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32,
 }  # fmt: skip
-_MODEL_FLAGS = ("heads", "kv_heads", "head_dim", "dtype", "queries", "page_size")
+_MODEL_FLAGS = ("heads", "kv_heads", "head_dim", "dtype", "queries", "page_size", "cache", "mla")
 
 
 def positive(text: str) -> int:
@@ -30,6 +32,8 @@ def add_model(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--dtype", choices=_DTYPES, help="default: bf16")
     group.add_argument("--queries", type=positive, help="queries in a sequence (default: 1)")
     group.add_argument("--page-size", type=positive, help="default: a dense cache")
+    group.add_argument("--cache", choices=CACHES, help="a quantised cache (default: a plain one)")
+    group.add_argument("--mla", type=positive, metavar="N", help="V is the first N elements of K")
 
 
 def add_lengths(parser: argparse.ArgumentParser) -> None:
@@ -51,7 +55,12 @@ def workload(arguments: argparse.Namespace, lens: tuple[int, ...]) -> Workload:
         raise ValueError(f"--heads: expected a multiple of --kv-heads {kv_heads}, got {heads}")
     dtype, head_dim = _DTYPES[arguments.dtype or "bf16"], arguments.head_dim or 128
     queries, page_size = arguments.queries or 1, arguments.page_size or 0
-    return Workload(lens, heads, kv_heads, head_dim, dtype, queries, page_size)
+    cache, value_dim = arguments.cache, arguments.mla or 0
+    if value_dim > head_dim:
+        raise ValueError(f"--mla: expected at most --head-dim {head_dim}, got {value_dim}")
+    model = Workload((1,), heads, kv_heads, head_dim, dtype, queries, page_size, cache, value_dim)
+    model.problem("meta")  # Raises for a head size that the format cannot hold.
+    return replace(model, lens=lens)
 
 
 def device(arguments: argparse.Namespace) -> torch.device:
