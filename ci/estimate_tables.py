@@ -16,12 +16,13 @@ from accel import _env
 from accel._cli import pool
 from accel._device import Device
 from accel._tuning import table
-from accel._tuning.candidates import make_config, vendor_options
+from accel._tuning.candidates import is_quantised, key_bytes, make_config, vendor_options
 from accel._tuning.config import Config
 from accel._tuning.lookup import SHIPPED
 from accel._tuning.table import Row, Shape
 from accel._validate import validate
 from accel._workload import Dress, Workload
+from accel.kernels.arguments import MAX_BLOCK
 from accel.op_builder.splitk_jobs import META, attention_job, coverage_cases
 from accel.op_builder.triton_backend import OP, shape_of
 from ci import resources
@@ -44,13 +45,20 @@ def _likely_settings(device: Device, shape: Shape) -> Iterator[Config]:
         settings = [(32, 4, 0), (16, 4, 0), (16, 8, 0), (8, 8, 0)]
     else:
         settings = [(16, 4, 0), (16, 8, 0), (8, 8, 0)]
+    if is_quantised(shape):  # As many keys in a tile, and first what is best on the H100.
+        shrink = 16 // int(traits["cache"].removesuffix("-bit"))
+        settings = [(kib // shrink, warps, ahead) for kib, warps, ahead in settings]
+        settings = [(16, 4, 2)] * (device.vendor == "cuda") + settings
     options = vendor_options(device)[0]
-    configs = [make_config(device, shape, *s, options) for s in [*settings, (8, 16, 0)]]
+    configs = [make_config(device, shape, *s, options) for s in [*settings, (2, 16, 0)]]
     # An accumulator of more than 64 floats for each thread leaves too few registers.
     block_m = configs[0].block_m
     while block_m >= 16:
         for config in configs:
-            if block_m * traits["head_dim"] <= 64 * config.num_warps * device.warp_size:
+            if (
+                block_m * min(traits["head_dim"], MAX_BLOCK)
+                <= 64 * config.num_warps * device.warp_size
+            ):
                 yield replace(config, block_m=block_m)
         block_m //= 2
     for block_k in (64, 32):
@@ -59,7 +67,7 @@ def _likely_settings(device: Device, shape: Shape) -> Iterator[Config]:
 
 def _programs_per_unit(device: Device, shape: Shape, config: Config, usage: resources.Usage) -> int:
     traits = dict(shape)
-    tile_bytes = config.block_n * traits["head_dim"] * (4 if traits["cache"] == "16-bit" else 8)
+    tile_bytes = config.block_n * key_bytes(shape)
     ahead = config.num_stages // 2 if traits["paged"] else config.num_stages - 1
     wanted = max(1, _BYTES_IN_FLIGHT // (tile_bytes * max(ahead, 1)))
     resident = device.shared_memory // max(usage.shared, 1)
@@ -68,14 +76,18 @@ def _programs_per_unit(device: Device, shape: Shape, config: Config, usage: reso
     return max(1, min(wanted, resident, 4))
 
 
-def _estimate(device: Device, when: Shape, shape: Shape, cases: Cases) -> Row:
-    for config in dict.fromkeys(_likely_settings(device, shape)):
+def _estimate(device: Device, when: Shape, shape: Shape, cases: Cases, old: Config | None) -> Row:
+    cases = list(cases)
+    for config in dict.fromkeys([*filter(None, [old]), *_likely_settings(device, shape)]):
         usages = []
         for case in cases:
             usages.append(resources.measure(attention_job(*case, config), device))
             if usages[-1].problem(device):
+                cases.insert(0, cases.pop(cases.index(case)))  # It is the likeliest to fail again.
                 break
         else:
+            if config == old:
+                return Row(OP, when, config, None)
             programs = _programs_per_unit(device, shape, config, usages[0])
             return Row(OP, when, replace(config, programs_per_unit=programs), None)
     raise ValueError(f"{device}: no setting suits {when}; the last {usages[-1].problem(device)}")
@@ -84,13 +96,17 @@ def _estimate(device: Device, when: Shape, shape: Shape, cases: Cases) -> Row:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("targets", nargs="+")
-    targets = _env.parse_targets(" ".join(parser.parse_args().targets), "targets")
+    parser.add_argument("--mend", action="store_true", help="keep the rows that still suit")
+    arguments = parser.parse_args()
+    targets = _env.parse_targets(" ".join(arguments.targets), "targets")
 
     cases, shapes = defaultdict(list), {}
     for workload, dress in coverage_cases():
         shape = when = shape_of(validate(dress(workload.problem(META))))
-        if ("cache", "32-bit") in shape:  # Without matrix units, more rows in a tile gain nothing.
+        if ("cache", "16-bit") not in shape:
+            # Without matrix units more rows gain nothing, and with codes they soon spill.
             when = tuple(pair for pair in shape if pair[0] != "rows")
+            shape = tuple((key, 32 if key == "rows" else value) for key, value in shape)
         cases[when].append((workload, dress))
         shapes[when] = shape
     order = sorted(cases)
@@ -98,10 +114,11 @@ def main() -> None:
     with pool.compilers(pool.default_workers()) as compilers:
         for device in targets:
             estimate = functools.partial(_estimate, device)
-            rows = list(
-                compilers.map(estimate, order, map(shapes.get, order), map(cases.get, order))
-            )
-            table.write(SHIPPED / f"{device.arch}.json", rows)
+            path = SHIPPED / f"{device.arch}.json"
+            old = table.read(path, device.vendor, "") if arguments.mend else []
+            known = shapes, cases, {row.when: row.config for row in old}
+            rows = list(compilers.map(estimate, order, *(map(x.get, order) for x in known)))
+            table.write(path, rows)
             if device.arch in _DEFAULTS:
                 plain = [replace(row, config=replace(row.config, options=())) for row in rows]
                 table.write(SHIPPED / f"{_DEFAULTS[device.arch]}.json", plain)

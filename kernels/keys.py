@@ -8,52 +8,73 @@ import triton.language as tl
 from accel.kernels.addressing import Place, head_starts, load_heads, load_words
 from accel.kernels.arguments import Call
 from accel.kernels.codes import operand, split_planes
-from accel.kernels.scales import for_each_copy, head_scale, is_own_group, sum_copies, token_scales
+from accel.kernels.scales import (
+    as_fp32,
+    for_each_copy,
+    head_scale,
+    is_own_group,
+    sum_copies,
+    token_scales,
+)
 
 
 class Queries(NamedTuple):
     planes: Any
     """The first operand of each product: the planes of the head's block, then of its tail."""
+    shrink: Any
+    """The power of two that brought each row into fp16's range."""
     total: Any
     """The sum of each row, which a key's shift multiplies."""
     factor: Any
-    """Undoes the scaling that brought each row into fp16's range."""
+    """Undoes `shrink`, and applies the head's scale."""
+
+
+@triton.jit
+def _masked(q: tl.tensor, shrink: tl.tensor, first: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    S: tl.constexpr = C.k
+    q = q.to(tl.float32) * shrink
+    return tl.where(is_own_group(q.shape[1], first, S, C), q, 0.0) if C.copies > 1 else q
+
+
+@triton.jit
+def _planes(q: tl.tensor, shrink: tl.tensor, first: tl.tensor, C: tl.constexpr) -> Any:
+    """Elements of the queries, from `first`, as operands for the planes of the keys."""
+    S: tl.constexpr = C.k
+    if S.is_plain and C.copies == 1:
+        return (q,)
+    else:
+        dtype: tl.constexpr = q.dtype if S.is_plain or S.is_fp32 else tl.float16
+        split, planes = split_planes(_masked(q, shrink, first, C), S.planes), ()
+        for plane in tl.static_range(len(split)):
+            planes += ((split[plane] * (S.decoders[plane].unit / S.decoders[0].unit)).to(dtype),)
+        return planes
 
 
 @triton.jit
 def load_queries(call: Call, starts: tl.tensor, kv_head: tl.tensor, C: tl.constexpr) -> Queries:
     S: tl.constexpr = C.k
     ptr, stride = call.ptr, call.stride
-    parts = (load_heads(ptr.q, starts, stride.q[3], S.dim, S.block),)
+    block = load_heads(ptr.q, starts, stride.q[3], S.dim, S.block)
     if S.tail:
-        parts += (load_heads(ptr.q, starts, stride.q[3], S.dim, S.tail, S.block),)
-    if S.is_plain and C.copies == 1:
-        return Queries(parts, 0.0, 1.0)
-    else:
-        return _for_codes(parts, head_scale(ptr.k_scales, stride.k_scales, kv_head, S), S, C)
+        tail = load_heads(ptr.q, starts, stride.q[3], S.dim, S.tail, S.block)
 
+    shrink, total, factor = 1.0, 0.0, 1.0
+    if not S.is_plain:
+        largest = tl.max(tl.abs(block.to(tl.float32)), 1)
+        if S.tail:
+            largest = tl.maximum(largest, tl.max(tl.abs(tail.to(tl.float32)), 1))
+        # A power of two scales a row exactly, to just under 2 ** 15.
+        exponent = tl.maximum(largest.to(tl.int32, bitcast=True) >> 23, 15)[:, None] - 14
+        shrink = as_fp32((254 - exponent) << 23)
+        factor = as_fp32(exponent << 23) * head_scale(ptr.k_scales, stride.k_scales, kv_head, S)
+        total = tl.sum(_masked(block, shrink, 0, C), 1)[:, None]
+        if S.tail:
+            total += tl.sum(_masked(tail, shrink, S.block, C), 1)[:, None]
 
-@triton.jit
-def _for_codes(parts: tl.tuple, scale: tl.tensor, S: tl.constexpr, C: tl.constexpr) -> Queries:
-    largest = tl.max(tl.abs(parts[0].to(tl.float32)), 1)
+    planes = _planes(block, shrink, 0, C)
     if S.tail:
-        largest = tl.maximum(largest, tl.max(tl.abs(parts[1].to(tl.float32)), 1))
-    # Powers of two, so that a row is scaled exactly, to just under 2 ** 15.
-    exponent = tl.maximum(largest.to(tl.int32, bitcast=True) >> 23, 15)[:, None] - 14
-    factor = (exponent << 23).to(tl.float32, bitcast=True)
-    inverse = ((254 - exponent) << 23).to(tl.float32, bitcast=True)
-
-    planes, total = (), 0.0
-    for part in tl.static_range(len(parts)):
-        q = parts[part].to(tl.float32) * inverse
-        if C.copies > 1:
-            q = tl.where(is_own_group(q.shape[1], part * S.block, S, C), q, 0.0)
-        total += tl.sum(q, 1)[:, None]
-        dtype: tl.constexpr = parts[0].dtype if S.is_plain or S.is_fp32 else tl.float16
-        split = split_planes(q, S.planes)
-        for plane in tl.static_range(len(split)):
-            planes += ((split[plane] * (S.decoders[plane].unit / S.decoders[0].unit)).to(dtype),)
-    return Queries(planes, total / S.decoders[0].unit, factor * scale)
+        planes += _planes(tail, shrink, S.block, C)
+    return Queries(planes, shrink, total / S.decoders[0].unit, factor)
 
 
 @triton.jit
@@ -67,13 +88,19 @@ def load_keys(call: Call, place: Place, C: tl.constexpr) -> Any:
 
 
 @triton.jit
-def multiply(call: Call, q: Queries, words: tl.tuple, place: Place, C: tl.constexpr) -> tl.tensor:
-    """`[block_m, block_n]`, times the call's scale."""
-    S: tl.constexpr = C.k
-    product = tl.full([C.block_m, C.block_n], 0.0, tl.float32)
-    for piece in tl.static_range(len(q.planes)):
+def _add_products(
+    product: tl.tensor, planes: tl.tuple, words: tl.tuple, S: tl.constexpr
+) -> tl.tensor:
+    for piece in tl.static_range(len(planes)):
         k = operand(words[piece // S.planes], piece % S.planes, S)
-        product = tl.dot(q.planes[piece], k.T, product, input_precision="ieee")
+        product = tl.dot(planes[piece], k.T, product, input_precision="ieee")
+    return product
+
+
+@triton.jit
+def _scaled(call: Call, q: Queries, product: tl.tensor, place: Place, C: tl.constexpr) -> tl.tensor:
+    """From the product with the codes to that with the keys, times the call's scale."""
+    S: tl.constexpr = C.k
     if S.per_token:
         scale, shift = token_scales(call.ptr.k_scales, call.stride.k_scales, place, S, C)
         product = product * scale + q.total * shift if S.has_shift else product * scale
@@ -84,13 +111,24 @@ def multiply(call: Call, q: Queries, words: tl.tuple, place: Place, C: tl.conste
 
 
 @triton.jit
-def multiply_in_pieces(call: Call, q_starts: tl.tensor, place: Place, C: tl.constexpr) -> tl.tensor:
-    """`multiply` for plain caches, on cards whose registers cannot hold a tile of whole heads."""
-    ptr, stride = call.ptr, call.stride
-    k_starts = head_starts(stride.k, place, C.k.vector)
+def multiply(call: Call, q: Queries, words: tl.tuple, place: Place, C: tl.constexpr) -> tl.tensor:
+    S: tl.constexpr = C.k
     product = tl.full([C.block_m, C.block_n], 0.0, tl.float32)
-    for first in tl.range(0, C.k.dim, C.block_k, num_stages=1):
-        q = load_heads(ptr.q, q_starts, stride.q[3], C.k.dim, C.block_k, first)
-        k = load_heads(ptr.k, k_starts, stride.k[3], C.k.dim, C.block_k, first)
-        product = tl.dot(q, k.T, product, input_precision="ieee")
-    return product * call.term.scale
+    return _scaled(call, q, _add_products(product, q.planes, words, S), place, C)
+
+
+@triton.jit
+def multiply_in_pieces(
+    call: Call, q: Queries, q_starts: tl.tensor, place: Place, C: tl.constexpr
+) -> tl.tensor:
+    """`multiply` for cards whose registers cannot hold a tile of whole heads."""
+    S: tl.constexpr = C.k
+    WORDS: tl.constexpr = C.block_k // S.planes
+    ptr, stride = call.ptr, call.stride
+    k_starts = head_starts(stride.k, place, S.vector)
+    product = tl.full([C.block_m, C.block_n], 0.0, tl.float32)
+    for word in tl.range(0, S.dim // S.planes, WORDS, num_stages=1):
+        piece = load_heads(ptr.q, q_starts, stride.q[3], S.dim, C.block_k, word * S.planes)
+        words = load_heads(ptr.k, k_starts, stride.k[3], S.dim // S.planes, WORDS, word)
+        product = _add_products(product, _planes(piece, q.shrink, word * S.planes, C), (words,), S)
+    return _scaled(call, q, product, place, C)

@@ -17,7 +17,7 @@ _BF16_PAIRS, _FP16_PAIRS, _E8M0 = map(tl.constexpr, (BF16_PAIRS, FP16_PAIRS, E8M
 
 
 @triton.jit
-def is_own_group(WIDTH: tl.constexpr, first: tl.constexpr, S: tl.constexpr, C: tl.constexpr) -> Any:
+def is_own_group(WIDTH: tl.constexpr, first: tl.tensor, S: tl.constexpr, C: tl.constexpr) -> Any:
     """`[block_m, WIDTH]`: whether each element from `first` on is in the group of a row's copy."""
     copy = tl.arange(0, C.block_m) // (C.block_m // C.copies)
     return copy[:, None] == (first + tl.arange(0, WIDTH))[None, :] // (S.dim // S.groups)

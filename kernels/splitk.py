@@ -40,7 +40,7 @@ def _fold_keys(
         # Past the end, the last key is read again and hidden. That is cheaper than a masked load.
         place = find_keys(call, seq, kv_head, tl.minimum(keys, end - 1), C)
         if C.block_k:
-            product = multiply_in_pieces(call, query_offsets(call, seq, rows, C), place, C)
+            product = multiply_in_pieces(call, q, query_offsets(call, seq, rows, C), place, C)
         else:
             k = load_keys(call, place, C)
             product = multiply(call, q, k, place, C)

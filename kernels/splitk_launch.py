@@ -36,6 +36,7 @@ from accel.kernels.splitk_grid import (
 from accel.kernels.storage import View
 
 _MERGE_FLOATS_PER_WARP = 2048
+_LEAST_MERGE_FLOATS = 4096  # Programs of one warp are many, and would need a deep tree.
 _RANKS = {"block_table": 2, "bias": 4, "draft_mask": 3, "alibi_slopes": 2}  # The others have 1.
 
 
@@ -123,7 +124,7 @@ def _variant(
     v = storage.describe_cache(
         spec.value_dim, spec.v_encoding, views.v, views.v_scales, spec.dtype, device
     )
-    is_whole = config.block_k >= spec.head_dim or spec.uses(QUANTIZED)
+    is_whole = config.block_k >= spec.head_dim
     # K's tail must be no wider than V, which is then its block.
     can_share = is_whole and views.k == views.v and 2 * v.block >= spec.head_dim
     v_in_k = can_share and storage.starts_with(problem.k, problem.v)
@@ -136,7 +137,8 @@ def _variant(
     item_units = cdiv(spec.slots, config.block_n) + 1
     most_units = (spec.batch + 1) * cdiv(spec.queries * spec.group, rows) * item_units
     longest_stride = max(max(t.stride(), default=0) for t in problem.tensors if t is not None)
-    merge_width = max(1, min(16, _MERGE_FLOATS_PER_WARP * config.num_warps // (rows * v.block)))
+    merge_floats = max(_MERGE_FLOATS_PER_WARP * config.num_warps, _LEAST_MERGE_FLOATS)
+    merge_width = max(1, min(16, merge_floats // (rows * v.block)))
     one_tile = not spec.packed_q and spec.queries * spec.group <= rows
     has_splits = spec.uses("num_splits", "batch_invariant")
     is_aligned = min(views.q.vector, views.k.vector, views.v.vector) > 1
@@ -145,7 +147,7 @@ def _variant(
         k=k,
         v=v,
         v_in_k=v_in_k,
-        block_k=0 if is_whole else config.block_k,
+        block_k=0 if is_whole else max(config.block_k, MIN_TILE * k.planes),
         rows=rows,
         copies=copies,
         block_m=max(MIN_TILE, rows * copies),

@@ -12,6 +12,7 @@ import torch
 
 from accel._device import Device
 from accel._problem import Problem
+from accel._sample_caches import CACHES
 from accel._tuning.config import Config
 from accel._tuning.lookup import find_row
 from accel._tuning.table import SHAPES
@@ -20,12 +21,14 @@ from accel._workload import (
     Dress,
     Workload,
     as_given,
+    batch_invariant,
     dress_name,
     packed_and_masked,
     with_every_term,
     with_lse,
     without_lengths,
 )
+from accel.kernels.arguments import MAX_BLOCK
 from accel.op_builder.builder import Job
 from accel.op_builder.triton_backend import OP, fitted, head_size_faults, shape_of
 
@@ -89,6 +92,11 @@ def for_models(models: Sequence[Workload]) -> list[Job]:
     return list({job.label: job for job in jobs}.values())
 
 
+def _of_class(dim: int, dtype: torch.dtype, rows: int, paged: bool, cache: str | None) -> Workload:
+    value_dim = MAX_BLOCK if dim > MAX_BLOCK else 0
+    return Workload(_LENS, 64, 8, dim, dtype, rows // 8, 16 * paged, cache, value_dim)
+
+
 def coverage_cases() -> list[tuple[Workload, Dress]]:
     """Each branch of the kernel, then each class of call that a table can tell apart."""
     usual, classes = Workload(_LENS), SHAPES[OP]
@@ -98,11 +106,18 @@ def coverage_cases() -> list[tuple[Workload, Dress]]:
         (replace(usual, q_heads=24, head_dim=72), packed_and_masked),
         (usual, without_lengths),
         (replace(usual, head_dim=16), _unaligned_and_huge),
+        (usual, batch_invariant),
+        *((replace(usual, cache=cache, page_size=16), as_given) for cache in CACHES),
+        (replace(usual, dtype=torch.float32, head_dim=64, cache="int4_g2"), as_given),
     ]
     for dtype, head_dim, rows, paged in itertools.product(
         (torch.bfloat16, torch.float32), classes["head_dim"], classes["rows"], classes["paged"]
     ):
-        cases.append((Workload(_LENS, 64, 8, head_dim, dtype, rows // 8, 16 * paged), as_given))
+        cases.append((_of_class(head_dim, dtype, rows, paged, None), as_given))
+    for cache, head_dim, paged in itertools.product(
+        ("fp8", "mxfp4"), classes["head_dim"], classes["paged"]
+    ):
+        cases.append((_of_class(head_dim, torch.bfloat16, 32, paged, cache), as_given))
     return cases
 
 

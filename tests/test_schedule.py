@@ -166,9 +166,13 @@ def test_our_launch_passes_what_tritons_own_does():
     )
 
 
-@pytest.mark.parametrize("dim", [128, 72])
-def test_heads_multiplied_in_pieces(dim):
-    problem = Workload((99, 5), 4, 2, dim, torch.float16, page_size=16).problem(DEVICE)
-    launch = fitted(problem, validate(problem), H100, replace(CONFIG, block_k=32))
-    assert launch.variant.block_k == 32
+@pytest.mark.parametrize(
+    ("dim", "cache"), [(128, None), (72, None), (160, "int4_g2"), (96, "mxfp4"), (72, "fp8")]
+)
+def test_heads_multiplied_in_pieces(dim, cache):
+    """With the portable decoders, which NVIDIA's cards otherwise never run."""
+    workload = Workload((99, 5), 4, 2, dim, torch.float16, page_size=16, cache=cache)
+    problem, card = workload.problem(DEVICE), replace(TARGETS["gfx1100"], compute_units=4)
+    launch = fitted(problem, validate(problem), card, Config(16, 32, 4, 1, 1, block_k=64))
+    assert launch.variant.block_k == 64
     assert_matches(launch.bind()(problem)[0], oracle.attention(*problem[:3], **problem.options)[0])

@@ -14,12 +14,12 @@ import accel
 from accel._device import Device
 from accel._problem import Problem, Result
 from accel._timing import device_microseconds, distinct_problems
+from accel._tuning.candidates import programs_per_unit
 from accel._tuning.config import Config
 from accel._validate import validate
 from accel._workload import Workload
 from accel.op_builder import splitk_checks
 
-_PROGRAMS_PER_UNIT = (1, 2, 3, 4)
 _FINALISTS = 4
 
 
@@ -60,7 +60,7 @@ class Search:
                 raise TimeoutError
             # Each timing's graph leaves a pool of memory, which nothing else would give back.
             accel.get_accelerator(self._device).empty_cache()
-            for programs in _PROGRAMS_PER_UNIT:
+            for programs in programs_per_unit(compiled):
                 config = replace(compiled, programs_per_unit=programs)
                 if (microseconds := self.microseconds(config, repeats=2)) is None:
                     break

@@ -34,6 +34,7 @@ from accel.op_builder.triton_backend import OP, shape_of
 _BATCHES = ((4096,) * 16, (8192,), (512,) * 128, (16384, *range(100, 3100, 100)))
 # Head size and queries, the commonest first, since the time may run out.
 _STANDARD = ((128, 1), (64, 1), (256, 1), (128, 8), (128, 16), (64, 8), (64, 16), (256, 8))
+_STANDARD_QUANTISED = ((128, 1), (64, 1), (256, 1), (128, 8))
 
 Compiles = Mapping[Config, concurrent.futures.Future[str | None]]
 
@@ -46,16 +47,20 @@ def configure(parser: argparse.ArgumentParser) -> None:
     flags.add_model(parser)
 
 
+def _standard_models() -> list[Workload]:
+    plain = itertools.product(_STANDARD, [None], (0, 16))
+    quantised = itertools.product(_STANDARD_QUANTISED, ("int8", "int4"), (0, 16))
+    return [
+        Workload((), head_dim=head_dim, queries=queries, page_size=page_size, cache=cache)
+        for (head_dim, queries), cache, page_size in (*plain, *quantised)
+    ]
+
+
 def _classes(arguments: argparse.Namespace, facts: Device) -> dict[Shape, list[Workload]]:
     if bool(arguments.batch) != bool(arguments.keys):
         raise ValueError("--batch, --keys: expected both or neither")
     batches = [(arguments.keys,) * arguments.batch] if arguments.batch else _BATCHES
-    models = [flags.workload(arguments, ())]
-    if not flags.has_model(arguments):
-        models = [
-            Workload((), head_dim=head_dim, queries=queries, page_size=page_size)
-            for (head_dim, queries), page_size in itertools.product(_STANDARD, (0, 16))
-        ]
+    models = [flags.workload(arguments, ())] if flags.has_model(arguments) else _standard_models()
     classes = {}
     for model in models:
         workloads = [replace(model, lens=lens) for lens in batches]

@@ -21,7 +21,7 @@ Shape = tuple[tuple[str, Any], ...]
 SHAPES: Mapping[str, Mapping[str, Collection[Any]]] = {
     "splitk_attn": {
         "cache": ("4-bit", "8-bit", "16-bit", "32-bit"),
-        "head_dim": (64, 128, 256, 512),
+        "head_dim": (64, 128, 256, 512, 576),
         "rows": (16, 32, 64),
         "paged": (False, True),
     }
