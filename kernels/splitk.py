@@ -76,7 +76,8 @@ def _attend(
         sums = _fold_keys(call, seq, rows, kv_head, q, sums, start, drafts, False, C)
         sums = _fold_keys(call, seq, rows, kv_head, q, sums, drafts, end, True, C)
     state = end_tiles(sums) if C.v.is_plain else end_codes(call, sums, kv_head, C)
-    return join_copies(state, C) if C.copies > 1 else state
+    # Even for one copy, this keeps RDNA from giving every warp the whole of the joined planes.
+    return join_copies(state, C) if C.copies > 1 or not C.v.is_plain else state
 
 
 @triton.jit

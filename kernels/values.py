@@ -76,11 +76,12 @@ def fold_codes(
 @triton.jit
 def end_codes(call: Call, sums: Sums, kv_head: tl.tensor, C: tl.constexpr) -> State:
     S: tl.constexpr = C.v
+    top = sums.top * head_scale(call.ptr.v_scales, call.stride.v_scales, kv_head, S)
     planes = ()
     for plane in tl.static_range(len(sums.planes)):
-        planes += (sums.planes[plane] * (S.decoders[plane].unit / _HEADROOM),)
-    top = sums.top * head_scale(call.ptr.v_scales, call.stride.v_scales, kv_head, S)
-    return State(sums.peak, sums.total, join_planes(planes) * top[:, None] + sums.shift[:, None])
+        codes = sums.planes[plane] * (S.decoders[plane].unit / _HEADROOM)
+        planes += (codes * top[:, None] + sums.shift[:, None],)
+    return State(sums.peak, sums.total, join_planes(planes))
 
 
 @triton.jit
