@@ -108,7 +108,7 @@ def _views(problem: Problem, spec: Spec) -> _Views:
 def _adapted(config: Config, spec: Spec, views: _Views, device: Device) -> Config:
     """A table's rows are for aligned caches with no bias. Either needs more registers."""
     # Alignment can depend on the batch size, and an invariant call's tiles must not.
-    if min(views.k.alignment, views.v.alignment) < 16 and not spec.uses("batch_invariant"):
+    if min(views.k.vector, views.v.vector) == 1 and not spec.uses("batch_invariant"):
         config = replace(config, block_n=max(MIN_TILE, config.block_n // 2))
     if spec.uses("bias", QUANTIZED) and device.vendor == "cuda" and config.num_warps <= 8:
         # Left alone, ptxas may spill a few in order to fit one more program on the unit.
