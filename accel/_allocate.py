@@ -52,7 +52,15 @@ def allocate(
         raise ValueError(f"scale: expected 'token', a number or one for each head, got {scale!r}")
     data = rows(dim // found.per_byte, found.dtype)
     if not isinstance(scale, str):
-        return QuantizedKV(data, scale, format)
+        cache = QuantizedKV(data, scale, format)
+        is_readable = (
+            isinstance(scale, Tensor) and scale.is_cpu and not torch.compiler.is_compiling()
+        )
+        if is_readable and not all(
+            0 < x < torch.inf for x in torch.as_tensor(scale).flatten().tolist()
+        ):
+            raise ValueError(f"scale: expected positive, finite numbers, got {scale}")
+        return cache
     width = {"int4": 2 * groups, "mxfp4": dim // MX_BLOCK}.get(format, 1)
     return assemble(data, rows(width, found.scale_dtypes[0]), format)
 

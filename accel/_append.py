@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from accel._checks import FLOATS, INTEGERS, check_flag, check_shape, check_tensor
-from accel._quantized import Cache, parts_of
+from accel._quantized import Cache, QuantizedKV, parts_of
 from accel._validate import check_cache, packed_lengths
 
 
@@ -35,6 +35,10 @@ def append_tensors(call: Append) -> tuple[Tensor | None, ...]:
     v_parts = (None, None) if call.v_cache is None else parts_of(call.v_cache)[:2]
     others: Any = tuple(call)[2:-2]
     return *parts_of(call.k_cache)[:2], *v_parts, *others
+
+
+def shares_scales(cache: Cache | None) -> bool:
+    return isinstance(cache, QuantizedKV) and cache._shares_scales
 
 
 def batch_of(call: Append) -> int:
@@ -89,6 +93,11 @@ def _check_caches(call: Append, tokens: list[tuple[str, int]]) -> None:
 
 def _check_writable(name: str, cache: Cache, k: Tensor) -> None:
     check_cache(name, cache, k)
+    if shares_scales(cache):
+        raise ValueError(
+            f"{name}: this slice shares each token's scale with the rest of its head, which a "
+            "write would spoil. Append whole heads, or use a scale for each head"
+        )
     data, scales, _ = parts_of(cache)
     for part in (data,) if scales is None or scales.dim() == 1 else (data, scales):
         pairs = zip(part.shape, part.stride(), strict=True)
@@ -121,16 +130,13 @@ def _check_rotary(call: Append, tokens: list[tuple[str, int]]) -> None:
 
 
 def check_separate(call: Append) -> None:
-    """Two slices of one cache's heads can be written together, unless they share scales."""
-    k_data, k_scales, v_data, v_scales = append_tensors(call)[:4]
-    for ours, theirs in ((k_data, v_data), (k_scales, v_scales)):
-        if ours is None or theirs is None or ours.dim() == 1 or ours.numel() == 0:
-            continue
-        if ours.data_ptr() == theirs.data_ptr():
-            raise ValueError(
-                "v_cache: expected memory of its own. Where V is part of K, give None for v_cache "
-                "and v"
-            )
+    k_data, _, v_data, _ = append_tensors(call)[:4]
+    if k_data is None or v_data is None or k_data.numel() == 0:
+        return
+    if k_data.data_ptr() == v_data.data_ptr():
+        raise ValueError(
+            "v_cache: expected memory of its own. Where V is part of K, give None for v_cache and v"
+        )
 
 
 def check_start(call: Append) -> None:

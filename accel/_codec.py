@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from accel._formats import BF16_PAIRS, E8M0, FORMATS, Encoding, Format
+from accel._formats import BF16_PAIRS, E8M0, FORMATS, FP16_PAIRS, Encoding, Format
 
 _NAN_E8M0 = 255
 
@@ -39,16 +39,24 @@ def encode(x: Tensor, encoding: Encoding, given: Tensor | None) -> tuple[Tensor,
         stored = _to_e8m0(x.abs().amax(-1, keepdim=True))
         x = x / _from_e8m0(stored)
     else:
-        is_affine = format.name == "int4"
-        shift = x.amin(-1, keepdim=True) if is_affine else torch.zeros_like(x[..., :1])
-        span = x.amax(-1, keepdim=True) - shift if is_affine else x.abs().amax(-1, keepdim=True)
-        stored = scale = (span * (1 / format.largest)).clamp(min=encoding.least_scale)
-        if encoding.has_shift:
-            dtype = torch.bfloat16 if encoding.scales == BF16_PAIRS else torch.float16
-            stored = torch.cat([scale, shift], -1).to(dtype)
-            scale, shift = stored.float().chunk(2, -1)
+        dtype = {BF16_PAIRS: torch.bfloat16, FP16_PAIRS: torch.float16}.get(
+            encoding.scales, x.dtype
+        )
+        shift, top = torch.zeros_like(x[..., :1]), x.abs().amax(-1, keepdim=True)
+        if format.name == "int4":
+            shift, top = _as_shift(x.amin(-1, keepdim=True), dtype), x.amax(-1, keepdim=True)
+        scale = ((top - shift) * (1 / format.largest)).clamp(min=encoding.least_scale).to(dtype)
+        stored = torch.cat([scale, shift.to(dtype)], -1) if encoding.has_shift else scale
         x = (x - shift) / scale
     return _to_codes(x.flatten(-2), format), stored.flatten(-2)
+
+
+def _as_shift(lowest: Tensor, dtype: torch.dtype) -> Tensor:
+    """bf16 is coarse, so it is rounded down, or a narrow range could lie wholly below it."""
+    if dtype == torch.float16:
+        return lowest.to(dtype).float()
+    rounded = (lowest.view(torch.int32) + 0xFFFF * (lowest < 0).int()) & -0x10000
+    return rounded.view(torch.float32)
 
 
 def _code_values(data: Tensor, format: Format) -> Tensor:

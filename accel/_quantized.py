@@ -49,6 +49,9 @@ class QuantizedKV:
         found = _format_of(data, format)
         self._data = data if data.dtype == found.dtype else data.view(found.dtype)
         self._format = found.name
+        self._shares_scales = (
+            False  # With elements that were sliced off, which a write would spoil.
+        )
         self._scales = _checked_scales(scales, self._data, found)
         check_head_size("data", found, self.shape[-1], self.groups)
 
@@ -121,14 +124,20 @@ class QuantizedKV:
     def to(self, device: torch.device | str | int, *, non_blocking: bool = False) -> QuantizedKV:
         if isinstance(device, torch.dtype):
             raise TypeError(f"device: expected a device, got {device}; use dequantize({device})")
-        return self._with_both(lambda x: x.to(device, non_blocking=non_blocking))
+        data = self._data.to(device, non_blocking=non_blocking)
+        if data is self._data:
+            return self
+        scales = (
+            None if self._scales is None else self._scales.to(device, non_blocking=non_blocking)
+        )
+        return assemble(data, scales, self._format)
 
     def clone(self) -> QuantizedKV:
-        return self._with_both(torch.clone)
+        scales = None if self._scales is None else self._scales.clone()
+        return assemble(self._data.clone(), scales, self._format)
 
-    def _with_both(self, change: Callable[[Tensor], Tensor]) -> QuantizedKV:
-        scales = None if self._scales is None else change(self._scales)
-        return assemble(change(self._data), scales, self._format)
+    def __copy__(self) -> QuantizedKV:
+        return assemble(self._data, self._scales, self._format, self._shares_scales)
 
     def __len__(self) -> int:
         return len(self._data)
@@ -137,20 +146,25 @@ class QuantizedKV:
         """Any index on the leading axes, and slices on the heads and on their elements."""
         *outer, heads, elements = _spelt_out(index, self.dim())
         codes, columns = self._columns(elements)
-        data = self._data.view(torch.uint8)[(*outer, heads, codes)].view(self._data.dtype)
-        scales = self._scales
+        data, scales, index = self._data, self._scales, (*outer, heads, codes)
+        if any(isinstance(x, (Tensor, list)) for x in outer):  # Few of torch's kernels take fp8.
+            data = data.view(torch.uint8)[index].view(data.dtype)
+        else:
+            data = data[index]
         if scales is not None:
             scales = scales[heads] if scales.dim() == 1 else scales[(*outer, heads, columns)]
-        return assemble(data, scales, self._format)
+        is_cut = data.shape[-1] != self._data.shape[-1] and self.groups == 1
+        shares_scales = self._shares_scales or (is_cut and _encoding(self).per_token)
+        return assemble(data, scales, self._format, shares_scales)
 
     def _columns(self, elements: slice) -> tuple[slice, slice]:
         """The bytes and the scales that hold a run of a head's elements."""
         if elements == slice(None):
             return elements, elements
         dim, groups, format = self.shape[-1], self.groups, FORMATS[self._format]
-        start, stop, step = elements.indices(dim)
+        start, stop = _position(elements.start, 0, dim), _position(elements.stop, dim, dim)
         unit = dim // groups if groups > 1 or format.name == "mxfp4" else format.per_byte
-        if step != 1 or start % unit or stop % unit:
+        if elements.step not in (None, 1) or start % unit or stop % unit:
             raise IndexError(f"index: expected whole runs of {unit} elements, got {elements}")
         kept = (stop - start) // unit if groups > 1 else 1
         if format.name == "int4" and kept not in INT4_GROUPS:
@@ -172,7 +186,8 @@ class QuantizedKV:
         data, scales = self._data, self._scales
         if scales is not None and scales.untyped_storage() is data.untyped_storage():
             data, scales = data.clone(), scales.clone()  # Torch saves a storage as one dtype only.
-        return {"version": SAVED_VERSION, "format": self._format, "data": data, "scales": scales}
+        state = {"version": SAVED_VERSION, "format": self._format, "data": data, "scales": scales}
+        return state | {"shares_scales": self._shares_scales}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if state.get("version") != SAVED_VERSION:
@@ -181,16 +196,20 @@ class QuantizedKV:
                 "a newer accel may read it"
             )
         QuantizedKV.__init__(self, state["data"], state["scales"], state["format"])
+        self._shares_scales = bool(state["shares_scales"])
 
 
 Cache = Tensor | QuantizedKV
 CacheT = TypeVar("CacheT", bound=Cache)
 
 
-def assemble(data: Tensor, scales: Tensor | None, format: str) -> QuantizedKV:
+def assemble(
+    data: Tensor, scales: Tensor | None, format: str, shares_scales: bool = False
+) -> QuantizedKV:
     """From parts that are known to be valid."""
     cache = object.__new__(QuantizedKV)
     cache._data, cache._scales, cache._format = data, scales, format
+    cache._shares_scales = shares_scales
     return cache
 
 
@@ -273,8 +292,10 @@ def _checked_scales(scales: Tensor | float | None, data: Tensor, format: Format)
         if scales is None:
             return None
         check_number("scales", scales)
-        if not 0 < scales < torch.finfo(torch.float32).max:
-            raise ValueError(f"scales: expected a positive, finite number, got {scales}")
+        if not torch.finfo(torch.float32).tiny <= scales < torch.finfo(torch.float32).max:
+            raise ValueError(
+                f"scales: expected a positive, finite number in fp32's range, got {scales}"
+            )
         return data.new_full(data.shape[-2:-1], scales, dtype=torch.float32)
 
     scales = check_tensor("scales", scales, format.scale_dtypes, data)
@@ -298,6 +319,11 @@ def _checked_scales(scales: Tensor | float | None, data: Tensor, format: Format)
     return scales
 
 
+def _position(given: int | None, default: int, size: int) -> int:
+    """As `slice.indices` finds it, which torch 2.8 cannot trace."""
+    return default if given is None else min(max(given + size if given < 0 else given, 0), size)
+
+
 def _spelt_out(index: Any, rank: int) -> list[Any]:
     """The index with an entry for every axis, of which the last two must be slices."""
     entries = list(index) if isinstance(index, tuple) else [index]
@@ -313,18 +339,19 @@ def _spelt_out(index: Any, rank: int) -> list[Any]:
     return entries
 
 
-def _flatten(cache: QuantizedKV) -> tuple[list[Tensor], str]:
-    return [x for x in (cache._data, cache._scales) if x is not None], cache._format
+def _flatten(cache: QuantizedKV) -> tuple[list[Tensor], list[Any]]:
+    leaves = [x for x in (cache._data, cache._scales) if x is not None]
+    return leaves, [cache._format, cache._shares_scales]
 
 
-def _flatten_with_keys(cache: QuantizedKV) -> tuple[list[tuple[Any, Tensor]], str]:
-    leaves, format = _flatten(cache)
-    return list(zip(map(_pytree.GetAttrKey, ("_data", "_scales")), leaves, strict=False)), format
+def _flatten_with_keys(cache: QuantizedKV) -> tuple[list[tuple[Any, Tensor]], list[Any]]:
+    (leaves, context), keys = _flatten(cache), map(_pytree.GetAttrKey, ("_data", "_scales"))
+    return list(zip(keys, leaves, strict=False)), context
 
 
-def _unflatten(leaves: Any, format: str) -> QuantizedKV:
+def _unflatten(leaves: Any, context: list[Any]) -> QuantizedKV:
     data, *scales = leaves
-    return assemble(data, scales[0] if scales else None, format)
+    return assemble(data, scales[0] if scales else None, *context)
 
 
 torch.serialization.add_safe_globals([QuantizedKV])

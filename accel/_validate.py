@@ -19,7 +19,16 @@ from accel._checks import (
 )
 from accel._context import context_needs
 from accel._formats import FP8_FORMATS
-from accel._problem import QUANTIZED, TENSOR_NAMES, Problem, Spec, Window, options_of, tensors_of
+from accel._problem import (
+    QUANTIZED,
+    TENSOR_COUNT,
+    TENSOR_NAMES,
+    Problem,
+    Spec,
+    Window,
+    options_of,
+    tensors_of,
+)
 from accel._quantized import Cache, QuantizedKV, encoding_of
 
 _WIDEST_WINDOW = 1 << 40  # Wider than any cache, and far from overflowing int64.
@@ -90,7 +99,7 @@ def _check_types(problem: Problem) -> None:
     check_tensor("q", q, FLOATS, q)
     check_cache("k", problem.k, q)
     check_cache("v", problem.v, q)
-    for name, tensor in zip(TENSOR_NAMES[3:], tuple(problem)[3:], strict=False):
+    for name, tensor in zip(TENSOR_NAMES[3:], tuple(problem)[3:TENSOR_COUNT], strict=True):
         if tensor is not None:
             check_tensor(name, tensor, _DTYPES.get(name, INTEGERS), q)
 

@@ -133,15 +133,23 @@ def query_offsets(call: Call, seq: Sequence, rows: Rows, C: tl.constexpr) -> tl.
 
 @triton.jit
 def find_keys(
-    call: Call, seq: Sequence, kv_head: tl.tensor, keys: tl.tensor, C: tl.constexpr
+    call: Call, seq: Sequence, kv_head: tl.tensor, first: tl.tensor, end: tl.tensor, C: tl.constexpr
 ) -> Place:
-    """`keys` count from the sequence's first, and must all exist."""
-    ptr, stride = call.ptr, call.stride
-    outer, slot = seq.number, (seq.row_start + seq.k_start + keys).to(tl.uint32)
+    """A tile of keys, counted from the sequence's first.
+
+    From `end` on, the last key is found again, to be hidden. That is cheaper than a masked load.
+    """
+    ptr, stride, start = call.ptr, call.stride, seq.row_start + seq.k_start
+    outer = seq.number
+    slot = (start + tl.minimum(first + tl.arange(0, C.block_n), end - 1)).to(tl.uint32)
     if call.ptr.block_table is not None:
+        RUNS: tl.constexpr = C.block_n // C.page_run
+        leader = start + tl.minimum(first + tl.arange(0, RUNS) * C.page_run, end - 1)
         table = ptr.block_table + offset(seq.number, stride.block_table[0])
-        page = tl.load(table + offset(slot // C.page_size, stride.block_table[1]))
+        page = tl.load(table + offset(leader.to(tl.uint32) // C.page_size, stride.block_table[1]))
         outer, slot = _clamp(page, 0, call.size.pages - 1), slot % C.page_size
+        if C.page_run > 1:
+            outer = tl.reshape(tl.broadcast_to(outer[:, None], [RUNS, C.page_run]), [C.block_n])
     return Place(outer, slot, kv_head)
 
 
@@ -185,6 +193,9 @@ def store_result(call: Call, seq: Sequence, rows: Rows, state: State, C: tl.cons
         sink = tl.load(call.ptr.sinks + offset(rows.head, call.stride.sinks[0]))
         state = fold_sink(state, sink.to(tl.float32))
     out, lse = normalise(state)
+    if C.v.has_shift and call.ptr.out.dtype.element_ty == tl.float16:
+        # A scale that was rounded up must not carry the largest value to infinity.
+        out = tl.where(out > 65504.0, 65504.0, tl.where(out < -65504.0, -65504.0, out))
 
     heads, queries = call.size.kv_heads * C.group, call.size.queries
     outer = seq.number.to(tl.int64)

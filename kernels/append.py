@@ -122,7 +122,9 @@ def _find_tile(
             source.token, stride.positions[1]
         )
         position = tl.load(ptr.positions + given)
-    position = tl.minimum(tl.maximum(position, 0), size.positions - 1)
+    if ptr.rotary_cos is not None:
+        fits &= (position >= 0) & (position < size.positions)
+        position = tl.minimum(tl.maximum(position, 0), size.positions - 1)
 
     outer, slot = b, tl.where(fits, slot, 0).to(tl.int32)
     if ptr.block_table is not None:

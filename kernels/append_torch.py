@@ -64,6 +64,8 @@ def _find_tokens(call: Append) -> _Tokens:
     fits = fits & (first >= 0) & (first < capacity) & (slot < capacity)
     if call.positions is not None:
         position = call.positions.flatten()
+    if call.rotary_cos is not None:
+        fits = fits & (position >= 0) & (position < call.rotary_cos.shape[0])
 
     outer, slot = torch.where(fits, b, 0), torch.where(fits, slot, 0)
     if call.block_table is not None and capacity and batch:

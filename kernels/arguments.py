@@ -154,6 +154,8 @@ class Variant:
     """`rows * copies`, padded to the smallest size that matrix instructions take."""
     block_n: int
     page_size: int
+    page_run: int
+    """So many keys of a tile are sure to share a page, which is looked up once for them."""
     q_vector: int
     softcap: bool
     ragged: bool
@@ -166,6 +168,8 @@ class Variant:
     """The fewest units of work that are worth a lane."""
     min_split: int
     """With `Grid.splits`, the fewest tiles of keys that are worth a split."""
+    shares_splits: bool
+    """Whether `Grid.splits` are for all of a sequence's items together, which bounds scratch."""
     partial_size: int
     merge_width: int
     """The partial results in one load."""

@@ -120,6 +120,8 @@ def _attend_group(problem: Problem, spec: Spec, group: Group, attend: Attend) ->
     outs, lses = [], []
     for chunk in chunks:
         out, lse = _attend_queries(problem, spec, group, chunk, attend)
+        if spec.v_encoding is not None and spec.v_encoding.has_shift:  # As dequantising does.
+            out = out.clamp(torch.finfo(spec.dtype).min, torch.finfo(spec.dtype).max)
         outs.append(out.flatten(1, 2).transpose(1, 2).to(spec.dtype))
         if problem.return_lse and lse is not None:
             lses.append(lse.flatten(1, 2).transpose(1, 2))
@@ -188,10 +190,14 @@ def _block(
         conditions.append(_draft_keep(problem.draft_mask, group, queries, keys))
 
     dtype = accumulator(spec.dtype) if spec.uses(QUANTIZED) else spec.dtype
+    q = group.q[:, queries].to(dtype).transpose(1, 2).unflatten(1, heads)
+    k, v = _heads_first(group.k, keys, dtype), _heads_first(group.v, keys, dtype)
+    if problem.batch_invariant:  # The order of a library's sums can depend on alignment.
+        q, k, v = (x.clone(memory_format=torch.contiguous_format) for x in (q, k, v))
     return Block(
-        q=group.q[:, queries].to(dtype).transpose(1, 2).unflatten(1, heads),
-        k=_heads_first(group.k, keys, dtype),
-        v=_heads_first(group.v, keys, dtype),
+        q=q,
+        k=k,
+        v=v,
         keep=functools.reduce(torch.logical_and, conditions) if conditions else None,
         addend=addend,
         sinks=None if problem.sinks is None else problem.sinks.view(*heads, 1, 1),

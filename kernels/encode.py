@@ -64,11 +64,14 @@ def fit_scales(x: tl.tensor, live: tl.tensor, E: tl.constexpr) -> Any:
     """For `[rows, groups, elements]`: `x` in units of codes, and each group's word of scales."""
     has_nan = tl.max((x != x).to(tl.int32), 2) != 0
     if E.least == 0:
-        shift = tl.min(tl.where(live, x, float("inf")), 2)
+        lowest = tl.min(tl.where(live, x, float("inf")), 2)
+        if E.scales == "bf16 pairs":  # Rounded down, or a narrow range could lie wholly below it.
+            lowest = as_fp32((_bits(lowest) + tl.where(lowest < 0, 0xFFFF, 0)) >> 16 << 16)
+        shift_bits, shift = _to_16_bits(lowest, E)
         span = tl.max(tl.where(live, x, float("-inf")), 2) - shift
     else:
         span = tl.max(tl.abs(x), 2)
-        shift = tl.zeros_like(span)
+        shift_bits, shift = 0, tl.zeros_like(span)
 
     if E.scales == "e8m0":
         exponent = tl.maximum((_bits(span) >> 23) - 2, 0)
@@ -81,6 +84,5 @@ def fit_scales(x: tl.tensor, live: tl.tensor, E: tl.constexpr) -> Any:
         word = scale
         if E.has_shift:
             scale_bits, scale = _to_16_bits(scale, E)
-            shift_bits, shift = _to_16_bits(shift, E)
             word = scale_bits | (shift_bits << 16)
         return tl.div_rn(x - shift[:, :, None], scale[:, :, None]), word

@@ -71,8 +71,7 @@ def prefetch_tile(
     if start < end:
         q = query_offsets(call, seq, tile_rows(seq, kv_head, 0, C.rows, C), C)
         _prefetch_heads(ptr.q + q, K.dim, K.block)
-        keys = tl.minimum(start + tl.arange(0, C.block_n), end - 1)
-        place = find_keys(call, seq, kv_head, keys, C)
+        place = find_keys(call, seq, kv_head, start, end, C)
         _prefetch_cache(ptr.k, call.stride.k, place, K)
         if not C.v_in_k:
             _prefetch_cache(ptr.v, call.stride.v, place, V)

@@ -43,10 +43,12 @@ def measure(call: Call, seq: Sequence, C: tl.constexpr) -> Extent:
     start, end = visible_keys(call, seq, 0, seq.q_len - 1)
     keys = tl.minimum(tl.maximum(end - start, 0), call.term.left + call.term.right + C.rows)
     key_tiles = _tiles(keys, C.block_n)
-    item_units = key_tiles + 1
+    q_tiles, item_units = _tiles(seq.q_len * C.group, C.rows), key_tiles + 1
     if call.grid.splits is not None:
-        item_units = tl.minimum(tl.maximum(_tiles(key_tiles, C.min_split), 1), call.grid.splits)
-    q_tiles = _tiles(seq.q_len * C.group, C.rows)
+        splits = call.grid.splits
+        if C.shares_splits:
+            splits //= tl.maximum(q_tiles, 1)
+        item_units = tl.maximum(tl.minimum(_tiles(key_tiles, C.min_split), splits), 1)
     if C.wide:
         q_tiles = q_tiles.to(tl.int64)
     return Extent(key_tiles, item_units, q_tiles * item_units)

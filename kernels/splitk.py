@@ -37,8 +37,7 @@ def _fold_keys(
 ) -> State:
     for first in range(start, end, C.block_n):
         keys = first + tl.arange(0, C.block_n)
-        # Past the end, the last key is read again and hidden. That is cheaper than a masked load.
-        place = find_keys(call, seq, kv_head, tl.minimum(keys, end - 1), C)
+        place = find_keys(call, seq, kv_head, first, end, C)
         if C.block_k:
             product = multiply_in_pieces(call, q, query_offsets(call, seq, rows, C), place, C)
         else:
@@ -131,6 +130,8 @@ def splitk_attention(
             else:
                 # An item owns two slots for each boundary between its lanes.
                 slots = 2 * (kv_head * line.lanes + first_lane)
+                if C.shares_splits:
+                    slots = 2 * ((kv_head * size.batch + b) * grid.splits + q_tile * members)
                 own_rows = tile_rows(seq, kv_head, q_tile, C.rows, C)
                 merge_shared_item(call, seq, own_rows, state, slots, lane - first_lane, members, C)
         if unit == seq_end:

@@ -9,6 +9,7 @@ from accel.kernels.arguments import Grid
 _MIN_KEYS_PER_LANE = 64
 _SHORT_KEYS = 1024
 _MIN_INVARIANT_KEYS = 512  # In a split: enough to hide its start and its merge.
+_INVARIANT_FLOATS = 1 << 19  # Of partial results, for each sequence.
 _MERGE_KEYS = 448  # Untidy splits cost a lane about as long as this many more keys.
 
 
@@ -54,15 +55,23 @@ def choose_grid(
 ) -> Grid:
     items, keys = most_items(spec, rows), spec.max_keys
     if spec.left is not None and spec.right is not None:
-        keys = min(keys, spec.left + spec.right + cdiv(rows, spec.group))
+        # An invariant call's bound must not be below the kernel's, which counts rows.
+        queries = rows if spec.uses("batch_invariant") else cdiv(rows, spec.group)
+        keys = min(keys, spec.left + spec.right + queries)
     key_tiles = max(1, cdiv(keys, config.block_n))
     programs = compute_units * config.programs_per_unit
-    if spec.uses("num_splits", "batch_invariant"):
-        # By default, as many as one sequence needs to fill the card. Any more would be empty.
-        splits = int(num_splits or max(1, programs // spec.kv_heads))
-        splits = min(splits, cdiv(key_tiles, min_split(spec, config)))
-        # Packed queries that follow the last sequence have no keys, but need lanes too.
-        return Grid(items * splits + spec.packed_q * cdiv(spec.queries * spec.group, rows), splits)
+    # Packed queries that follow the last sequence have no keys, but with splits they need lanes.
+    trailing = spec.packed_q * cdiv(spec.queries * spec.group, rows)
+    if num_splits is not None:
+        splits = min(int(num_splits), key_tiles)  # Any more would be empty.
+        return Grid(items * splits + trailing, splits)
+    if spec.uses("batch_invariant"):
+        # As many as one sequence needs to fill the card, if every sequence can be given the memory.
+        affordable = _INVARIANT_FLOATS // (2 * rows * spec.value_dim)
+        splits = min(programs, affordable) // spec.kv_heads
+        useful = cdiv(key_tiles, min_split(spec, config))
+        splits = max(1, min(splits, useful * cdiv(spec.queries * spec.group, rows)))
+        return Grid(min(items * useful, spec.batch * splits + items) + trailing, splits)
 
     # Alone on its compute unit, a program leaves memory idle while it starts each of many items.
     # That matters if they are short, and a page table's width does not say.

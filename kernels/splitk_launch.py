@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -60,12 +61,14 @@ class SplitK:
             spec, problem.num_splits, self.variant.rows, config, device.compute_units
         )
         self._strides = _strides(problem, views)
-        self.kernel = _declare(problem, views, self._strides, self.variant, config)
+        self.kernel = _declare(problem, views, self._strides, self.grid, self.variant, config)
 
     @property
     def scratch_floats(self) -> int:
-        may_share = self.grid.lanes > 1 and self.grid.splits != 1
-        return 2 * self.grid.lanes * self._spec.kv_heads * self.variant.partial_size * may_share
+        spec, (lanes, splits) = self._spec, self.grid
+        sharers = spec.batch * splits if self.variant.shares_splits else lanes
+        may_share = lanes > 1 and splits != 1
+        return 2 * sharers * spec.kv_heads * self.variant.partial_size * may_share
 
     def bind(self) -> Callable[[Problem], Result]:
         """The call path. It keeps no reference to any of the caller's tensors."""
@@ -140,6 +143,7 @@ def _variant(
     merge_floats = max(_MERGE_FLOATS_PER_WARP * config.num_warps, _LEAST_MERGE_FLOATS)
     merge_width = max(1, min(16, merge_floats // (rows * v.block)))
     one_tile = not spec.packed_q and spec.queries * spec.group <= rows
+    starts_at_zero = spec.left is None and not spec.uses("kv_starts")
     has_splits = spec.uses("num_splits", "batch_invariant")
     is_aligned = min(views.q.vector, views.k.vector, views.v.vector) > 1
     return Variant(
@@ -153,6 +157,7 @@ def _variant(
         block_m=max(MIN_TILE, rows * copies),
         block_n=config.block_n,
         page_size=spec.page_size,
+        page_run=math.gcd(spec.page_size, config.block_n // 2) if starts_at_zero else 1,
         q_vector=views.q.vector,
         softcap=problem.softcap is not None,
         ragged=spec.uses(*RAGGED_FEATURES),
@@ -160,6 +165,7 @@ def _variant(
         wide=max(most_units, longest_stride) >= 1 << 31,
         min_share=1 if has_splits else min_share(config),
         min_split=min_split(spec, config),
+        shares_splits=problem.batch_invariant and problem.num_splits is None,
         partial_size=cdiv(rows * (v.block + 2), 32) * 32,
         merge_width=merge_width,
         fan_in=max(4, merge_width),
@@ -178,7 +184,7 @@ def _strides(problem: Problem, views: _Views) -> Strides:
 
 
 def _declare(
-    problem: Problem, views: _Views, strides: Strides, variant: Variant, config: Config
+    problem: Problem, views: _Views, strides: Strides, grid: Grid, variant: Variant, config: Config
 ) -> Kernel:
     step = "i64" if variant.wide else "u32"
     pointers: dict[str, Any] = {}
@@ -201,7 +207,7 @@ def _declare(
         Strides(**steps),
         Sizes._make(["i32"] * len(Sizes._fields)),
         Terms("fp32", "fp32", "i32", "i32", "i32"),
-        Grid("i32", "i32" if problem.num_splits or problem.batch_invariant else None),
+        Grid._make(None if size is None else "i32" for size in grid),
         Constant(variant),
     )
     options = {

@@ -16,6 +16,7 @@ from accel._append import (
     check_append_values,
     check_separate,
     check_start,
+    shares_scales,
     validate_append,
 )
 from accel._context import GRADIENTS, context_needs, transforms_active
@@ -44,8 +45,9 @@ def append(call: Append, backend: str | None) -> Tensor | None:
         addresses = [t if t is None else t.data_ptr() for t in every]
         kind = (
             *[address if address is None else address & 15 for address in addresses],
-            addresses[0] == addresses[2], addresses[1] == addresses[3], _format(call.k_cache),
-            _format(call.v_cache), type(call.rotary_interleaved), call.rotary_interleaved, backend,
+            addresses[0] == addresses[2], _format(call.k_cache), _format(call.v_cache),
+            shares_scales(call.k_cache), shares_scales(call.v_cache),
+            type(call.rotary_interleaved), call.rotary_interleaved, backend,
             _env.dispatch_settings(), torch.is_grad_enabled(), transforms_active(),
         )  # fmt: skip
         run = PLANS.find(kind, tensors)
@@ -115,8 +117,11 @@ def _traced(call: Append, backend: str | None) -> Tensor | None:
             raise refusal({backend: [f"does not support {need}" for need in needs]})
         return append_torch.append(call)
     k_data, k_scales, v_data, v_scales, *others = append_tensors(call)
+    # A head's scale is only read.
+    written = [x if x is not None and x.dim() > 1 else None for x in (k_scales, v_scales)]
+    others += [x if x is not None and x.dim() == 1 else None for x in (k_scales, v_scales)]
     rotated = _append_op(
-        k_data, k_scales, v_data, v_scales, [t if t is None else t.detach() for t in others],
+        k_data, written[0], v_data, written[1], [t if t is None else t.detach() for t in others],
         _format(call.k_cache), _format(call.v_cache), call.rotary_interleaved, call.start, backend,
     )  # fmt: skip
     return None if call.q is None else rotated
@@ -131,6 +136,11 @@ def _traced(call: Append, backend: str | None) -> Tensor | None:
 )
 def _append_op(*arguments: Any) -> Tensor:
     k_data, k_scales, v_data, v_scales, others, k_format, v_format, *scalars, backend = arguments
+    *others, k_fixed, v_fixed = others
+    k_scales, v_scales = (
+        k_scales if k_fixed is None else k_fixed,
+        v_scales if v_fixed is None else v_fixed,
+    )
     v_cache = None if v_data is None else from_parts(v_data, v_scales, v_format)
     call = Append._make([from_parts(k_data, k_scales, k_format), v_cache, *others, *scalars])
     rotated = append(call, backend)

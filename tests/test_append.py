@@ -231,7 +231,7 @@ BAD = [
     (ValueError, "v_cache: expected shape", {"v_cache": randn(2, 5, 1, 8)}),
     (ValueError, "k_cache: .* expanded view", {"k_cache": CACHE[:1].expand(2, -1, -1, -1)}),
     (ValueError, "v_cache: expected memory of its own", {"v_cache": CACHE}),
-    (ValueError, "memory of its own", {"k_cache": SHARED[..., 8:], "v_cache": SHARED[..., :8]}),
+    (ValueError, "k_cache: this slice shares", {"k_cache": SHARED[..., 8:][:, :4]}),
     (ValueError, "k: expected shape", {"k": NEW[0, 0, 0]}),
     (TypeError, "kv_lens", {"kv_lens": [0, 0]}),
     (ValueError, "kv_lens", {"kv_lens": -1}),
@@ -255,3 +255,10 @@ def test_bad_input_is_named(error, message, change):
     accel.append_kv(**good)
     with pytest.raises(error, match=message):
         accel.append_kv(**good | change)
+
+
+@writers
+def test_a_token_with_no_angle_is_dropped(backend):
+    cache, angles = torch.zeros(2, 4, 1, 8, device=DEVICE), dict.fromkeys(ROTARY, TABLE[:3])
+    unchecked(backend, cache, None, NEW, None, kv_lens=ints([2, 3]), **angles)
+    assert cache.any(-1)[..., 0].nonzero().tolist() == [[0, 2]]

@@ -82,7 +82,7 @@ def test_the_custom_op_keeps_its_contract(return_lse):
 
 
 @pytest.mark.parametrize("backend", [None, "triton"])
-@pytest.mark.parametrize("kind", [None, "int4 in 2", "fp8 per head", "bare e4m3"])
+@pytest.mark.parametrize("kind", [None, "int4 in 2", "int8 per tensor", "bare e4m3"])
 def test_a_serving_step_is_one_graph(backend, kind):
     angles = randn(64, 8)
     rotary = {"rotary_cos": angles.cos(), "rotary_sin": angles.sin(), "backend": backend}
@@ -116,7 +116,19 @@ def test_a_cache_is_made_sliced_and_returned_in_one_graph(options):
 
 def test_the_append_op_keeps_its_contract():
     cache, k = in_kind(randn(2, 5, 2, 16), "int8"), randn(2, 1, 2, 16)
-    others = [k, None, k, ints([0, 4]), None, None, None, randn(5, 8), randn(5, 8)]
+    others = [k, None, k, ints([0, 4]), None, None, None, randn(5, 8), randn(5, 8), None, None]
     arguments = (cache.data, cache.scales, None, None, others, "int8", None, False, 0, None)
     outcomes = torch.library.opcheck(torch.ops.accel.append_kv.default, arguments)
     assert set(outcomes.values()) == {"SUCCESS"}
+
+
+def test_a_latent_cache_and_its_slice_are_inputs_of_one_graph():
+    def step(cache, values, q, new):
+        accel.append_kv(cache, None, new, None, 3)
+        return accel.attention(q, cache, values), accel.attention(q, cache, cache[..., :32])
+
+    q, k, _ = qkv(kv_heads=1, dim=48)
+    cache, new = accel.quantize_kv(k, "fp8"), randn(2, 1, 1, 48)
+    traced = torch.compile(step, backend="aot_eager", fullgraph=True)
+    for out in traced(cache, cache[..., :32], q, new):
+        assert_matches(out, oracle.attention(q, cache, cache[..., :32])[0])

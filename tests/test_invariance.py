@@ -6,6 +6,10 @@ import pytest
 import torch
 
 import accel
+from accel._device import TARGETS
+from accel._tuning.config import Config
+from accel._validate import validate
+from accel._workload import Workload
 from tests.caches import in_kind
 from tests.harness import DEVICE, Harness, ints, qkv, randn
 
@@ -63,3 +67,30 @@ def test_without_it_the_kernels_sums_depend_on_the_batch(triton):
 def test_a_fallback_that_cannot_read_lengths_refuses():
     with pytest.raises(accel.BackendError, match="batch_invariant"):
         invariant("sdpa", *qkv(), kv_lens=ints([3, 4]))
+
+
+@pytest.mark.parametrize(
+    "model", [{}, {"q_heads": 128, "kv_heads": 1, "head_dim": 576, "value_dim": 512}]
+)
+@pytest.mark.parametrize("queries", [1, 4096])
+def test_scratch_is_a_few_megabytes_for_each_sequence(model, queries):
+    from accel.kernels.splitk_launch import SplitK
+
+    problem = Workload((1 << 17,) * 8, queries=queries, **model).problem("meta")
+    problem = problem._replace(batch_invariant=True)
+    launch = SplitK(problem, validate(problem), TARGETS["sm90"], Config(16, 32, 1, 3, 8))
+    assert 4 * launch.scratch_floats <= 8 * 2.3e6
+
+
+@backends
+def test_tiles_of_queries_share_a_sequences_splits(backend):
+    q, k, v = qkv(queries=40, keys=KEYS, heads=1, kv_heads=1)
+    offsets = ints([0, 20, 21])
+    Harness(backend).check(q.flatten(0, 1)[:21], k, v, cu_seqlens_q=offsets, batch_invariant=True)
+
+
+@backends
+def test_rows_that_are_not_aligned(backend):
+    tensors = qkv(batch=3, keys=37, heads=1, kv_heads=1, dim=7)
+    alone = invariant(backend, *(x[1:2].clone() for x in tensors))[0]
+    assert torch.equal(alone, invariant(backend, *tensors)[0][1:2])

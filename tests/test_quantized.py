@@ -107,6 +107,19 @@ def test_nan_spoils_its_own_head_and_infinity_saturates(format, backend):
     assert not zero.any()
 
 
+@writers
+def test_int4_keeps_a_narrow_range_far_from_zero(backend):
+    x = torch.linspace(1001.5, 1002.5, 32, device=DEVICE).view(1, 1, 1, 32)
+    x = torch.cat([x, -x])
+    assert (accel.quantize_kv(x, "int4", backend=backend).dequantize() - x).abs().max() < 0.09
+
+
+def test_int4_at_the_top_of_fp16_stays_finite(each):
+    v = row(65504, -65504).half()
+    out = each(v, v * 0, accel.quantize_kv(v, "int4"))
+    torch.testing.assert_close(out[..., :2], v[..., :2], rtol=0.01, atol=0)
+
+
 @pytest.mark.parametrize("dtype", FP8.values())
 def test_every_fp8_byte_is_read_as_torch_reads_it(each, dtype):
     v = torch.arange(256, dtype=torch.uint8, device=DEVICE).view(1, 1, 2, 128).view(dtype)
@@ -183,6 +196,7 @@ def test_it_slices_moves_and_saves_like_a_tensor(kind):
     for other in (loaded["cache"].to(DEVICE), copy.deepcopy(cache), cache.clone()):
         assert same_bits(other, cache)
         assert other.data.data_ptr() != cache.data.data_ptr()
+    assert copy.copy(cache).data is cache.data
     assert cache.to("meta").shape == cache.shape
 
 
@@ -252,7 +266,8 @@ BAD = [
     (ValueError, "scale: expected 'token' for int4", lambda: accel.quantize_kv(X, "int4", scale="head")),
     (ValueError, "scale: expected", lambda: accel.quantize_kv(X, "fp8", scale="channel")),
     (ValueError, "scale: expected", lambda: accel.quantize_kv(X, "fp8", scale=scales(2, 5, 3))),
-    (ValueError, "positive, finite", lambda: accel.quantize_kv(X, "fp8", scale=0.0)),
+    (ValueError, "positive, finite", lambda: accel.quantize_kv(X, "fp8", scale=1e-50)),
+    (ValueError, "positive, finite", lambda: accel.quantize_kv(X.cpu(), "fp8", scale=torch.zeros(3))),
     (ValueError, "x: expected", lambda: accel.quantize_kv(X[0, 0], "fp8")),
     (TypeError, "x: expected dtype", lambda: accel.quantize_kv(codes(), "fp8")),
     (ValueError, "scale: expected", lambda: accel.empty_kv(X.shape, "fp8", scale="head")),
