@@ -1,6 +1,6 @@
 """Lets PyPI's Intel Triton, a 3.3 beta, compile the kernels to SPIR-V with no card and no SYCL.
 
-That is older than accel supports, so its Python front end is lent two things that 3.4 has. Intel's
+That is older than accel supports, so its Python front end is lent three things that 3.4 has. Intel's
 passes and its SPIR-V translator run as they are.
 """
 
@@ -29,6 +29,7 @@ def install() -> None:
     vars(launch).update(_offline_target=_target, _ensure_writable_cache=lambda: None)
 
     tl.constexpr.__getattr__ = _field_of_constant
+    tl.constexpr.__getitem__ = lambda constant, i: tl.constexpr(constant.value[int(i)])
     code_generator._apply_to_tuple_values = _map_keeping_none
 
 

@@ -113,9 +113,10 @@ def test_every_variable_is_documented():
     assert {name for name in variables if f"`{name}`" not in page} == set()
 
 
-def test_the_readmes_example_runs():
-    example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
-    assert "backend:" in python(example).stdout
+@pytest.mark.parametrize("page", ["README.md", "docs/kv-cache.md"])
+def test_a_pages_first_example_runs(page):
+    example = re.search(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)[1]
+    assert python(example + "print(bool(out.isfinite().all()))").stdout.endswith("True\n")
 
 
 def test_the_matrix_compiles_for_every_target():
