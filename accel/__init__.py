@@ -7,6 +7,7 @@ from accel._kv_cache import append_kv, empty_kv, quantize_kv
 from accel._quantized import QuantizedKV
 from accel.op_builder.backend import BackendError, FallbackWarning, Plan
 from accel.op_builder.builder import OpBuilder
+from accel.op_builder.flash_attn import FlashAttentionBuilder
 from accel.op_builder.kv_cache import KVCacheBuilder
 from accel.op_builder.splitk_attn import SplitKAttentionBuilder
 
@@ -16,6 +17,7 @@ __all__ = [
     "Accelerator",
     "BackendError",
     "FallbackWarning",
+    "FlashAttentionBuilder",
     "KVCacheBuilder",
     "OpBuilder",
     "Plan",

@@ -3,30 +3,68 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch.autograd import forward_ad
 
 GRADIENTS = "gradients"
-TRANSFORMS = "torch.func transforms and forward-mode AD"
+SLOPE_GRADIENTS = "gradients of alibi_slopes"
+TANGENTS = "forward-mode AD"
+TERM_TANGENTS = "tangents of bias, alibi_slopes or sinks"
+TRANSFORMS = "torch.func transforms other than one eager jvp"
 SUBCLASSES = "tensor subclasses, lazy negation and torch.jit.trace"
+
+_CAST = (torch.float16, torch.bfloat16, torch.float32)
+
+# Torch has no public way to ask what follows. The tests hold these names to each supported release.
+_functorch = torch._C._functorch
+
+
+def in_dual_level() -> bool:
+    return forward_ad._current_level >= 0
 
 
 def transforms_active() -> bool:
-    # Torch has no public way to ask. The tests hold these names to each supported release.
     return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+
+
+def has_tangents(tensors: Sequence[torch.Tensor | None]) -> bool:
+    return any(t is not None and forward_ad.unpack_dual(t).tangent is not None for t in tensors)
+
+
+def _is_one_jvp() -> bool:
+    if torch.compiler.is_compiling():  # It would differentiate a custom op's forward, to zero.
+        return False
+    stack = [interpreter.key() for interpreter in _functorch.get_interpreter_stack() or ()]
+    return stack in ([], [_functorch.TransformType.Jvp])
+
+
+def _unwrapped(tensor: torch.Tensor) -> torch.Tensor:
+    """Under `torch.func.jvp`, only the tensor inside says whether it requires a gradient."""
+    is_wrapped = _functorch.is_functorch_wrapped_tensor(tensor)
+    return _functorch.get_unwrapped(tensor) if is_wrapped else tensor
 
 
 def context_needs(tensors: Sequence[torch.Tensor | None]) -> tuple[str, ...]:
     given = [t for t in tensors if t is not None]
-    needs = []
+    needs = [TANGENTS if _is_one_jvp() else TRANSFORMS] if transforms_active() else []
+    if TANGENTS in needs:
+        given = [_unwrapped(t) for t in given]
     if torch.is_grad_enabled() and any(t.requires_grad for t in given):
         needs.append(GRADIENTS)
-    if transforms_active():
-        needs.append(TRANSFORMS)
     if not torch.compiler.is_compiling() and (
         torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
         or any(type(t) not in (torch.Tensor, torch.nn.Parameter) or t.is_neg() for t in given)
     ):
         needs.append(SUBCLASSES)
     return tuple(needs)
+
+
+def autocast(q: Any, k: Any, v: Any) -> tuple[Any, Any, Any]:
+    """Casts the plain floats among them as autocast does SDPA's."""
+    if not isinstance(q, torch.Tensor) or q.is_meta or not torch.is_autocast_enabled(q.device.type):
+        return q, k, v
+    dtype = torch.get_autocast_dtype(q.device.type)
+    q, k, v = [x.to(dtype) if getattr(x, "dtype", None) in _CAST else x for x in (q, k, v)]
+    return q, k, v

@@ -53,9 +53,9 @@ def dispatch_settings() -> tuple[object, object]:
     return _raw_environment.get(_BACKEND), _raw_environment.get(_STRICT)
 
 
-def build_wish(build_var: str) -> bool | None:
+def build_wish(*build_vars: str) -> bool | None:
     """Whether an op is to be compiled ahead of use, or None if no variable says."""
-    return _flag(build_var, "ACCEL_BUILD_OPS", "DS_BUILD_OPS")
+    return _flag(*build_vars, "ACCEL_BUILD_OPS", "DS_BUILD_OPS")
 
 
 def interpreting() -> bool:

@@ -12,14 +12,14 @@ from accel._get_accelerator import op_finder
 from accel._problem import Problem
 from accel._quantized import Cache
 from accel.op_builder.backend import Plan
-from accel.op_builder.splitk_attn import SplitKAttentionOp
+from accel.op_builder.splitk_attn import AttentionOp
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
     from accel._problem import Options
 
-_op = op_finder("splitk_attn", SplitKAttentionOp())
+_op = op_finder("splitk_attn", AttentionOp())
 
 
 @overload

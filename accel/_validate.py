@@ -17,7 +17,14 @@ from accel._checks import (
     check_shape,
     check_tensor,
 )
-from accel._context import context_needs
+from accel._context import (
+    GRADIENTS,
+    SLOPE_GRADIENTS,
+    TANGENTS,
+    TERM_TANGENTS,
+    context_needs,
+    has_tangents,
+)
 from accel._formats import FP8_FORMATS
 from accel._problem import (
     QUANTIZED,
@@ -57,7 +64,7 @@ def validate(problem: Problem) -> Spec:
             f"q: expected a positive multiple of k's {kv_heads} heads, got {q_heads} heads"
         )
 
-    left, right = _window(problem.window)
+    left, right = window_sides(problem.window)
     spec = Spec(
         dtype=problem.q.dtype,
         batch=batch,
@@ -127,7 +134,7 @@ def _check_options(problem: Problem) -> None:
         check_count("num_splits", problem.num_splits, 1)
 
 
-def _window(window: Window | None) -> Window:
+def window_sides(window: Window | None) -> Window:
     if window is None:
         return None, None
     if not isinstance(window, (tuple, list)) or len(window) != 2:
@@ -217,7 +224,12 @@ def _features(problem: Problem) -> tuple[str, ...]:
     used = [name for name in options_of(problem) if name != "backend"]
     if encoding_of(problem.k) is not None or encoding_of(problem.v) is not None:
         used.append(QUANTIZED)
-    return (*used, *context_needs(tensors_of(problem)))
+    needs = context_needs(tensors_of(problem))
+    if GRADIENTS in needs and GRADIENTS in context_needs([problem.alibi_slopes]):
+        used.append(SLOPE_GRADIENTS)
+    if TANGENTS in needs and has_tangents([problem.bias, problem.alibi_slopes, problem.sinks]):
+        used.append(TERM_TANGENTS)
+    return (*used, *needs)
 
 
 def check_host_values(problem: Problem, spec: Spec) -> None:

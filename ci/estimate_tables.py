@@ -1,4 +1,4 @@
-"""Writes the estimated tuning tables from what the compiler reports, with no GPU.
+"""Writes the estimated split-K rows from what the compiler reports, with no GPU.
 
 Each class of call gets the first likely setting that fits the card's shared memory without
 spilling registers. Run it in the environment of the target's lane.
@@ -11,6 +11,7 @@ import functools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from accel import _env
 from accel._cli import pool
@@ -93,6 +94,11 @@ def _estimate(device: Device, when: Shape, shape: Shape, cases: Cases, old: Conf
     raise ValueError(f"{device}: no setting suits {when}; the last {usages[-1].problem(device)}")
 
 
+def _replace_rows(path: Path, device: Device, rows: list[Row]) -> None:
+    old = table.read(path, device.vendor, "") if path.exists() else []
+    table.write(path, [*rows, *(row for row in old if row.op != OP)])
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("targets", nargs="+")
@@ -116,12 +122,12 @@ def main() -> None:
             estimate = functools.partial(_estimate, device)
             path = SHIPPED / f"{device.arch}.json"
             old = table.read(path, device.vendor, "") if arguments.mend else []
-            known = shapes, cases, {row.when: row.config for row in old}
+            known = shapes, cases, {row.when: row.config for row in old if row.op == OP}
             rows = list(compilers.map(estimate, order, *(map(x.get, order) for x in known)))
-            table.write(path, rows)
+            _replace_rows(path, device, rows)
             if device.arch in _DEFAULTS:
                 plain = [replace(row, config=replace(row.config, options=())) for row in rows]
-                table.write(SHIPPED / f"{_DEFAULTS[device.arch]}.json", plain)
+                _replace_rows(SHIPPED / f"{_DEFAULTS[device.arch]}.json", device, plain)
             print(f"{device}: {len(rows)} rows", flush=True)
 
 

@@ -1,7 +1,7 @@
 """Lets PyPI's Intel Triton, a 3.3 beta, compile the kernels to SPIR-V with no card and no SYCL.
 
-That is older than accel supports, so its Python front end is lent three things that 3.4 has. Intel's
-passes and its SPIR-V translator run as they are.
+That is older than accel supports, so its Python front end is lent three things that 3.4 has.
+Intel's passes and its SPIR-V translator run as they are.
 """
 
 from __future__ import annotations

@@ -108,10 +108,24 @@ def tile_rows(
     within = tl.arange(0, COUNT)
     if COPIES > 1:
         within %= tl.full([], COUNT // COPIES, tl.int32)
-    row = (q_tile * C.rows + within).to(tl.uint32)
+    return rows_from(seq, kv_head, q_tile * C.rows, within, True, C)
+
+
+@triton.jit
+def rows_from(
+    seq: Sequence,
+    kv_head: tl.tensor,
+    first: tl.tensor,
+    within: tl.tensor,
+    MAY_END: tl.constexpr,
+    C: tl.constexpr,
+) -> Rows:
+    """A row past the last query repeats that query, and is not live."""
+    row = (first + within).to(tl.uint32)
     query = (row // C.group).to(tl.int32)
     head = kv_head * C.group + (row % C.group).to(tl.int32)
-    return Rows(tl.minimum(query, seq.q_len - 1), head, (within < C.rows) & (query < seq.q_len))
+    live = (within < C.rows) & (query < seq.q_len)
+    return Rows(tl.minimum(query, seq.q_len - 1) if MAY_END else query, head, live)
 
 
 @triton.jit
@@ -126,22 +140,32 @@ def head_starts(stride: tl.tuple, place: Place, VECTOR: tl.constexpr) -> tl.tens
 
 
 @triton.jit
+def query_place(seq: Sequence, rows: Rows) -> Place:
+    return Place(seq.number, seq.q_start + rows.query, rows.head)
+
+
+@triton.jit
 def query_offsets(call: Call, seq: Sequence, rows: Rows, C: tl.constexpr) -> tl.tensor:
-    place = Place(seq.number, seq.q_start + rows.query, rows.head)
-    return head_starts(call.stride.q, place, C.q_vector)
+    return head_starts(call.stride.q, query_place(seq, rows), C.q_vector)
 
 
 @triton.jit
 def find_keys(
-    call: Call, seq: Sequence, kv_head: tl.tensor, first: tl.tensor, end: tl.tensor, C: tl.constexpr
+    call: Call,
+    seq: Sequence,
+    kv_head: tl.tensor,
+    first: tl.tensor,
+    end: tl.tensor,
+    C: tl.constexpr,
+    MAY_END: tl.constexpr = True,
 ) -> Place:
     """A tile of keys, counted from the sequence's first.
 
     From `end` on, the last key is found again, to be hidden. That is cheaper than a masked load.
     """
     ptr, stride, start = call.ptr, call.stride, seq.row_start + seq.k_start
-    outer = seq.number
-    slot = (start + tl.minimum(first + tl.arange(0, C.block_n), end - 1)).to(tl.uint32)
+    outer, keys = seq.number, first + tl.arange(0, C.block_n)
+    slot = (start + (tl.minimum(keys, end - 1) if MAY_END else keys)).to(tl.uint32)
     if call.ptr.block_table is not None:
         RUNS: tl.constexpr = C.block_n // C.page_run
         leader = start + tl.minimum(first + tl.arange(0, RUNS) * C.page_run, end - 1)
@@ -188,22 +212,65 @@ def load_words(
 
 
 @triton.jit
-def store_result(call: Call, seq: Sequence, rows: Rows, state: State, C: tl.constexpr) -> None:
+def load_tile(
+    base: tl.tensor,
+    stride: tl.tuple,
+    place: Place,
+    VECTOR: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tl.tensor:
+    return load_heads(base, head_starts(stride, place, VECTOR), stride[3], WIDTH, BLOCK)
+
+
+@triton.jit
+def store_tile(
+    base: tl.tensor,
+    stride: tl.tuple,
+    place: Place,
+    tile: tl.tensor,
+    live: tl.tensor,
+    VECTOR: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    element = tl.arange(0, tile.shape[1])[None, :]
+    address = base + offset(element, stride[3]) + head_starts(stride, place, VECTOR)
+    tl.store(address, tile, live[:, None] & (element < WIDTH))
+
+
+@triton.jit
+def outer_of(call: Call, seq: Sequence) -> tl.tensor:
+    return seq.number.to(tl.int64) * (call.ptr.cu_seqlens_q is None)
+
+
+@triton.jit
+def out_offsets(call: Call, seq: Sequence, rows: Rows, C: tl.constexpr) -> tl.tensor:
+    token = outer_of(call, seq) * call.size.queries + (seq.q_start + rows.query)
+    return (token * (call.size.kv_heads * C.group) + rows.head) * C.v.dim
+
+
+@triton.jit
+def lse_offsets(call: Call, seq: Sequence, rows: Rows, C: tl.constexpr) -> tl.tensor:
+    head = outer_of(call, seq) * (call.size.kv_heads * C.group) + rows.head
+    return head * call.size.queries + (seq.q_start + rows.query)
+
+
+@triton.jit
+def with_sinks(call: Call, rows: Rows, state: State) -> State:
     if call.ptr.sinks is not None:
         sink = tl.load(call.ptr.sinks + offset(rows.head, call.stride.sinks[0]))
         state = fold_sink(state, sink.to(tl.float32))
-    out, lse = normalise(state)
+    return state
+
+
+@triton.jit
+def store_result(call: Call, seq: Sequence, rows: Rows, state: State, C: tl.constexpr) -> None:
+    out, lse = normalise(with_sinks(call, rows, state))
     if C.v.has_shift and call.ptr.out.dtype.element_ty == tl.float16:
         # A scale that was rounded up must not carry the largest value to infinity.
         out = tl.where(out > 65504.0, 65504.0, tl.where(out < -65504.0, -65504.0, out))
-
-    heads, queries = call.size.kv_heads * C.group, call.size.queries
-    outer = seq.number.to(tl.int64)
-    if call.ptr.cu_seqlens_q is not None:
-        outer *= 0
-    token = seq.q_start + rows.query
     element = tl.arange(0, C.v.block)[None, :]
-    start = ((outer * queries + token) * heads + rows.head) * C.v.dim
-    tl.store(call.ptr.out + start[:, None] + element, out, rows.live[:, None] & (element < C.v.dim))
+    address = call.ptr.out + out_offsets(call, seq, rows, C)[:, None] + element
+    tl.store(address, out, rows.live[:, None] & (element < C.v.dim))
     if call.ptr.lse is not None:
-        tl.store(call.ptr.lse + (outer * heads + rows.head) * queries + token, lse, rows.live)
+        tl.store(call.ptr.lse + lse_offsets(call, seq, rows, C), lse, rows.live)

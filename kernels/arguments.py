@@ -4,6 +4,7 @@ On the host a field holds a value or its declared type; in a kernel, a Triton va
 the call does not have is None, which the kernel tests at compile time.
 """
 
+from collections import namedtuple
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -84,6 +85,22 @@ class Grid(NamedTuple):
     """None, or the most splits of a sequence, if they must depend on its own length alone."""
 
 
+# A derivative is a gradient in the backward pass, and a tangent in the forward one.
+DERIVATIVES = ("d_q", "d_k", "d_v", "d_out", "d_bias")
+FlashStrides = namedtuple("FlashStrides", (*Strides._fields, *DERIVATIVES))  # type: ignore[misc]
+FlashPointers = namedtuple(  # type: ignore[misc]
+    "FlashPointers", (*FlashStrides._fields, "out", "lse", "d_lse", "row_terms", "seed")
+)
+
+
+class FlashGrid(NamedTuple):
+    tiles: Any
+    """For each KV head of a sequence; or if they are packed, of all the sequences."""
+    drop_below: Any
+    """The probability of dropout, times 2 ** 31."""
+    keep_gain: Any
+
+
 class Call(NamedTuple):
     ptr: Any
     stride: Any
@@ -136,7 +153,7 @@ class Storage:
 
 
 @dataclass(frozen=True)
-class Variant:
+class Tiles:
     """The compile-time constants. No length or batch size is among them."""
 
     group: int
@@ -158,6 +175,12 @@ class Variant:
     """So many keys of a tile are sure to share a page, which is looked up once for them."""
     q_vector: int
     softcap: bool
+
+
+@dataclass(frozen=True)
+class Variant(Tiles):
+    """Split-K's."""
+
     ragged: bool
     """Whether sequences can differ in length."""
     one_tile: bool
@@ -177,3 +200,15 @@ class Variant:
     """The partial results in a group of the merge tree. At least 4, to fit its slots."""
     overlap_launch: bool
     prefetch: bool
+
+
+@dataclass(frozen=True)
+class FlashVariant(Tiles):
+    has_inner: bool
+    """Whether any tile can go without a mask."""
+    defers_scale: bool
+    """Whether scores are the plain product, whose scale then joins the exponential's own."""
+    d_q_vector: int
+    d_k_vector: int
+    d_v_vector: int
+    d_out_vector: int

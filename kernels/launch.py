@@ -79,7 +79,8 @@ class Kernel:
         leaves = dict(_leaves(self.signature))
         constants = {
             path: leaf and leaf.value
-            for path, leaf in leaves.items()
+            # Triton 3.6 loses a nested tuple's constants unless its parent's are set after them.
+            for path, leaf in sorted(leaves.items(), key=lambda item: -len(item[0]))
             if leaf is None or isinstance(leaf, Constant)
         }
         hints = {

@@ -28,6 +28,42 @@ def _tanh(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def by_row(x: tl.tensor, KEYS_FIRST: tl.constexpr) -> tl.tensor:
+    """Broadcasts over a tile of scores, which is rows by keys unless `KEYS_FIRST`."""
+    return x[None, :] if KEYS_FIRST else x[:, None]
+
+
+@triton.jit
+def by_key(x: tl.tensor, KEYS_FIRST: tl.constexpr) -> tl.tensor:
+    return x[:, None] if KEYS_FIRST else x[None, :]
+
+
+@triton.jit
+def cap_slope(call: Call, product: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """The soft cap's derivative."""
+    if C.softcap:
+        capped = _tanh(product * (1.0 / call.term.softcap))
+        return 1.0 - capped * capped
+    else:
+        return 1.0
+
+
+@triton.jit
+def bias_offsets(
+    call: Call,
+    stride: tl.tuple,
+    seq: Sequence,
+    rows: Rows,
+    keys: tl.tensor,
+    KEYS_FIRST: tl.constexpr,
+) -> tl.tensor:
+    row = tl.minimum(rows.query, call.size.bias_rows - 1)
+    column = tl.minimum(seq.k_start + keys, call.size.bias_columns - 1)
+    start = offset(seq.number, stride[0]) + offset(rows.head, stride[1]) + offset(row, stride[2])
+    return by_row(start, KEYS_FIRST) + by_key(offset(column, stride[3]), KEYS_FIRST)
+
+
+@triton.jit
 def score_tile(
     call: Call,
     seq: Sequence,
@@ -36,41 +72,66 @@ def score_tile(
     end: tl.tensor,
     scores: tl.tensor,
     C: tl.constexpr,
+    IS_EDGE: tl.constexpr = True,
+    KEYS_FIRST: tl.constexpr = False,
 ) -> tl.tensor:
+    """Only an edge can hold a key that some row does not see. With a bias, every tile is one."""
     ptr, stride, term = call.ptr, call.stride, call.term
     first_key, end_key = visible_keys(call, seq, rows.query, rows.query)
     count = tl.maximum(tl.minimum(end_key, end) - first_key, 0)
     # Unsigned, one comparison tests both ends.
-    keep = (keys[None, :] - first_key[:, None]).to(tl.uint32) < count[:, None].to(tl.uint32)
+    past_first = by_key(keys, KEYS_FIRST) - by_row(first_key, KEYS_FIRST)
+    keep = past_first.to(tl.uint32) < by_row(count, KEYS_FIRST).to(tl.uint32)
 
     if C.softcap:
         scores = term.softcap * _tanh(scores * (1.0 / term.softcap))
     if call.ptr.alibi_slopes is not None:
         slopes = ptr.alibi_slopes + offset(seq.number, stride.alibi_slopes[0])
         slope = tl.load(slopes + offset(rows.head, stride.alibi_slopes[1])).to(tl.float32)
-        distance = (seq.diagonal + rows.query)[:, None] - keys[None, :]
-        scores -= slope[:, None] * tl.abs(distance).to(tl.float32)
+        distance = by_row(seq.diagonal + rows.query, KEYS_FIRST) - by_key(keys, KEYS_FIRST)
+        scores -= by_row(slope, KEYS_FIRST) * tl.abs(distance).to(tl.float32)
     if call.ptr.bias is not None:
-        row = tl.minimum(rows.query, call.size.bias_rows - 1)
-        column = tl.minimum(seq.k_start + keys, call.size.bias_columns - 1)
-        start = offset(seq.number, stride.bias[0]) + offset(rows.head, stride.bias[1])
-        start += offset(row, stride.bias[2])
-        address = ptr.bias + start[:, None] + offset(column, stride.bias[3])[None, :]
-        bias = tl.load(address, rows.live[:, None] & keep, other=0)
+        address = ptr.bias + bias_offsets(call, stride.bias, seq, rows, keys, KEYS_FIRST)
+        bias = tl.load(address, by_row(rows.live, KEYS_FIRST) & keep, other=0)
         if bias.dtype.is_floating():
             scores += bias.to(tl.float32)
         else:
             keep &= bias != 0
-    return tl.where(keep, scores, float("-inf"))
+    return tl.where(keep, scores, float("-inf")) if IS_EDGE else scores
 
 
 @triton.jit
 def hide_other_branches(
-    call: Call, seq: Sequence, rows: Rows, keys: tl.tensor, scores: tl.tensor
+    call: Call,
+    seq: Sequence,
+    rows: Rows,
+    keys: tl.tensor,
+    scores: tl.tensor,
+    KEYS_FIRST: tl.constexpr = False,
 ) -> tl.tensor:
     stride, last = call.stride.draft_mask, call.size.draft_rows - 1
     column = keys - (seq.k_len - seq.q_len)
     row = offset(seq.number, stride[0]) + offset(tl.minimum(rows.query, last), stride[1])
-    address = call.ptr.draft_mask + row[:, None] + offset(column, stride[2])[None, :]
-    is_draft = rows.live[:, None] & ((column >= 0) & (column <= last))[None, :]
+    address = call.ptr.draft_mask + by_row(row, KEYS_FIRST)
+    address += by_key(offset(column, stride[2]), KEYS_FIRST)
+    is_draft = by_row(rows.live, KEYS_FIRST) & by_key((column >= 0) & (column <= last), KEYS_FIRST)
     return tl.where(tl.load(address, is_draft, other=1) != 0, scores, float("-inf"))
+
+
+@triton.jit
+def masked_scores(
+    call: Call,
+    seq: Sequence,
+    rows: Rows,
+    keys: tl.tensor,
+    end: tl.tensor,
+    product: tl.tensor,
+    IS_EDGE: tl.constexpr,
+    KEYS_FIRST: tl.constexpr,
+    C: tl.constexpr,
+) -> tl.tensor:
+    """`score_tile` and the draft mask."""
+    scores = score_tile(call, seq, rows, keys, end, product, C, IS_EDGE, KEYS_FIRST)
+    if call.ptr.draft_mask is not None:
+        scores = hide_other_branches(call, seq, rows, keys, scores, KEYS_FIRST)
+    return scores

@@ -68,11 +68,11 @@ def _attend(block: Block, fused: Fused) -> Result:
 
 def _fusable(x: Tensor) -> Tensor:
     """Fused kernels assume adjacent elements, and on a GPU aligned rows, without checking."""
-    is_aligned = x.is_cpu or torch.compiler.is_compiling() or _is_aligned(x)
-    return x if x.stride(-1) == 1 and is_aligned else x.clone(memory_format=torch.contiguous_format)
+    may_pass = x.is_cpu or torch.compiler.is_compiling() or is_aligned(x)
+    return x if x.stride(-1) == 1 and may_pass else x.clone(memory_format=torch.contiguous_format)
 
 
-def _is_aligned(x: Tensor) -> bool:
+def is_aligned(x: Tensor) -> bool:
     return all(n * x.element_size() % 16 == 0 for n in (x.storage_offset(), *x.stride()[:-1]))
 
 

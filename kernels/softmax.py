@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+LOG2_E = tl.constexpr(1.4426950408889634)
+
 
 class State(NamedTuple):
     """Attention over the keys seen so far: the output is `acc / total`.
@@ -20,7 +22,7 @@ class State(NamedTuple):
 
 @triton.jit
 def exp(x: tl.tensor) -> tl.tensor:
-    return tl.exp2(x * 1.4426950408889634)  # tl.exp spends three more instructions on subnormals.
+    return tl.exp2(x * LOG2_E)  # tl.exp spends three more instructions on subnormals.
 
 
 @triton.jit

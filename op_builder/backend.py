@@ -67,6 +67,10 @@ class Backend(abc.ABC):
     def why_not(self, spec: Spec, device: Device) -> list[str]:
         return self.unavailable(device) or self.unsupported(spec.features)
 
+    def why_slower(self, problem: Problem, spec: Spec, device: Device) -> list[str]:
+        """Why a later backend should serve a call that this one could. That is no fall-back."""
+        return []
+
     @abc.abstractmethod
     def plan(self, problem: Problem, spec: Spec, device: Device) -> Plan:
         """Raises BackendError for what only trying could show."""

@@ -6,4 +6,4 @@ from accel.op_builder.torch_backends import ReferenceBackend, SdpaBackend
 from accel.op_builder.triton_backend import TritonBackend
 
 TRITON, IPEX, SDPA, REFERENCE = TritonBackend(), IpexBackend(), SdpaBackend(), ReferenceBackend()
-DECODE = Dispatcher([TRITON, IPEX, SDPA, REFERENCE])
+ATTENTION = Dispatcher([TRITON, IPEX, SDPA, REFERENCE])

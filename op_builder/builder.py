@@ -28,6 +28,8 @@ class Job:
     label: str
     compile: Callable[[Device], Any]
     """Returns Triton's compiled kernel, and leaves it in Triton's cache."""
+    may_spill: bool = False
+    """Whether it is tuned for so many registers that spilling a few is no fault."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,7 @@ class OpBuilder(abc.ABC):
 
     NAME: ClassVar[str]
     BUILD_VAR: ClassVar[str]
+    _OTHER_BUILD_VARS: ClassVar[Sequence[str]] = ()
     _SOURCES: ClassVar[Sequence[str]]
 
     def __init__(self, device: Device | None = None) -> None:
@@ -65,6 +68,16 @@ class OpBuilder(abc.ABC):
         """The files that hold the op's kernels."""
         return [str(_KERNELS / name) for name in self._SOURCES]
 
+    def include_paths(self) -> list[str]:
+        """Empty, as are `cxx_args` and `extra_ldflags`: there is no C++ to build."""
+        return []
+
+    def cxx_args(self) -> list[str]:
+        return []
+
+    def extra_ldflags(self) -> list[str]:
+        return []
+
     def is_compatible(self, verbose: bool = False) -> bool:
         """Whether any backend runs here. With `verbose`, prints why the others do not."""
         backends = self._backends()
@@ -77,13 +90,20 @@ class OpBuilder(abc.ABC):
         """The op. Its kernels compile on first use, or now if `BUILD_VAR` says so."""
         key = type(self), self._device
         if key not in _loaded:
-            if _env.build_wish(self.BUILD_VAR):
+            if self._build_wish():
                 self._build(verbose)
             _loaded[key] = self._create()
         if verbose:
             usable = [name for name, reasons in self._backends().items() if not reasons]
             print(f"{self.NAME}: loaded for {self._device} with backends {', '.join(usable)}")
         return _loaded[key]
+
+    def jit_load(self, verbose: bool = False) -> Any:
+        return self.load(verbose)
+
+    @classmethod
+    def _build_wish(cls) -> bool | None:
+        return _env.build_wish(cls.BUILD_VAR, *cls._OTHER_BUILD_VARS)
 
     def _build(self, verbose: bool) -> None:
         device = self._device

@@ -26,6 +26,8 @@ from accel.op_builder.backend import (
 from accel.op_builder.plan_cache import PlanCache
 from accel.op_builder.torch_backends import can_read_values
 
+_is_deterministic = torch.are_deterministic_algorithms_enabled
+
 
 def as_problem(q: Tensor, k: Cache, v: Cache, options: Mapping[str, Any]) -> Problem:
     for name in options:
@@ -48,9 +50,7 @@ class Dispatcher:
             scalars: list[object] = [*options]
             if type(k) is not Tensor or type(v) is not Tensor:
                 _unwrap_caches(tensors, scalars)
-            keys, values = tensors[1].data_ptr(), tensors[2].data_ptr()
-            scalars += q.data_ptr() & 15, keys & 15, values & 15, keys == values
-            scalars += _env.dispatch_settings(), torch.is_grad_enabled(), transforms_active()
+            scalars += _env.dispatch_settings(), torch.is_grad_enabled(), _is_deterministic()
             for x in options.values():
                 if isinstance(x, Tensor):
                     tensors.append(x)
@@ -59,6 +59,11 @@ class Dispatcher:
                     scalars.append((*map(type, x), *x))
                 else:
                     scalars.append((type(x), x))
+            if transforms_active():  # The tensors may have no addresses, and no plan uses them.
+                scalars.append(validate(as_problem(q, k, v, options)).features)
+            else:
+                keys, values = tensors[1].data_ptr(), tensors[2].data_ptr()
+                scalars += q.data_ptr() & 15, keys & 15, values & 15, keys == values
             kind = tuple(scalars)
             plan = self._plans.find(kind, tensors)
         except (AttributeError, TypeError, RuntimeError):
@@ -75,7 +80,7 @@ class Dispatcher:
         requested = requested_backend(problem.backend)
         _env.strict()  # A misspelt value is reported before the day that it matters.
         rejected: dict[str, Sequence[str]] = {}
-        plan = None
+        plan, is_outpaced = None, False
         for backend in self.backends:
             reasons = backend.why_not(spec, device)
             if requested is not None and backend.name != requested:
@@ -84,6 +89,9 @@ class Dispatcher:
                 reasons = reasons or [f"{plan.backend} is preferred"]
             elif requested is None and backend.name == "triton" and device.vendor == "cpu":
                 reasons = reasons or ["the interpreter runs only when it is requested"]
+            elif requested is None and not reasons:
+                reasons = backend.why_slower(problem, spec, device)
+                is_outpaced |= bool(reasons)
             if not reasons:
                 try:
                     plan = backend.plan(problem, spec, device)
@@ -96,7 +104,7 @@ class Dispatcher:
 
         if plan is None:
             raise refusal(rejected if requested is None else {requested: rejected[requested]})
-        if requested is None and plan.backend != "triton":
+        if requested is None and plan.backend != "triton" and not is_outpaced:
             announce_fallback(device, plan.backend, rejected["triton"])
         plan = dataclasses.replace(plan, rejected=rejected)
         return _with_host_checks(plan, spec) if can_read_values(spec, device) else plan

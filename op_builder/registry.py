@@ -3,10 +3,15 @@
 from __future__ import annotations
 
 from accel.op_builder.builder import OpBuilder
+from accel.op_builder.flash_attn import FlashAttentionBuilder
 from accel.op_builder.kv_cache import KVCacheBuilder
 from accel.op_builder.splitk_attn import SplitKAttentionBuilder
 
-BUILDERS: tuple[type[OpBuilder], ...] = (SplitKAttentionBuilder, KVCacheBuilder)
+BUILDERS: tuple[type[OpBuilder], ...] = (
+    SplitKAttentionBuilder,
+    FlashAttentionBuilder,
+    KVCacheBuilder,
+)
 
 
 def find_builder(name: str) -> type[OpBuilder]:

@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING, Any, Literal, overload
 import torch
 from torch import Tensor
 
+from accel._context import autocast
 from accel._problem import Problem
 from accel._quantized import Cache
 from accel._workload import Workload
 from accel.op_builder import merging, splitk_checks, splitk_jobs, traced
 from accel.op_builder.backend import Plan
-from accel.op_builder.backends import DECODE
+from accel.op_builder.backends import ATTENTION
 from accel.op_builder.builder import Check, Job, OpBuilder
 from accel.op_builder.dispatch import as_problem
 
@@ -23,7 +24,10 @@ if TYPE_CHECKING:
     from accel._problem import Options
 
 
-class SplitKAttentionOp:
+_is_any_autocast_enabled = torch._C._is_any_autocast_enabled  # Quicker than asking for a device.
+
+
+class AttentionOp:
     """Each call runs on its tensors' device. `accel.attention` documents the options."""
 
     @overload
@@ -50,14 +54,16 @@ class SplitKAttentionOp:
         return self._attend(q, k, v, options)
 
     def _attend(self, q: Tensor, k: Cache, v: Cache, options: Mapping[str, Any]) -> Any:
+        if _is_any_autocast_enabled():
+            q, k, v = autocast(q, k, v)
         if torch.compiler.is_compiling():
             out, lse = traced.attention(as_problem(q, k, v, options))
         else:
-            out, lse = DECODE.plan(q, k, v, options)._run(Problem(q, k, v, **options))
+            out, lse = ATTENTION.plan(q, k, v, options)._run(Problem(q, k, v, **options))
         return out if lse is None else (out, lse)
 
     def explain(self, q: Tensor, k: Cache, v: Cache, **options: Any) -> Plan:
-        return DECODE.plan(q, k, v, options)
+        return ATTENTION.plan(*autocast(q, k, v), options)
 
     def merge(
         self, outs: merging.Partials, lses: merging.Partials, *, backend: str | None = None
@@ -73,11 +79,11 @@ class SplitKAttentionBuilder(OpBuilder):
         "keys.py", "values.py", "codes.py", "scales.py", "hints.py", "merge.py",
     )  # fmt: skip
 
-    def _create(self) -> SplitKAttentionOp:
-        return SplitKAttentionOp()
+    def _create(self) -> AttentionOp:
+        return AttentionOp()
 
     def _backends(self) -> Mapping[str, Sequence[str]]:
-        return {backend.name: backend.unavailable(self._device) for backend in DECODE.backends}
+        return {backend.name: backend.unavailable(self._device) for backend in ATTENTION.backends}
 
     def _jobs(self, models: Sequence[Workload]) -> list[Job]:
         return splitk_jobs.for_models(models)

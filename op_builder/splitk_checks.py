@@ -22,7 +22,7 @@ from accel._workload import (
     with_lse,
 )
 from accel.op_builder import merging
-from accel.op_builder.backends import DECODE
+from accel.op_builder.backends import ATTENTION
 from accel.op_builder.builder import Check
 
 # Bounds on the relative error: a few roundings of each dtype.
@@ -31,7 +31,7 @@ TOLERANCE = {torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 8e-3}
 
 def run(problem: Problem, backend: str) -> Result:
     problem = problem._replace(backend=backend)
-    return DECODE.plan(problem.q, problem.k, problem.v, problem.options)._run(problem)
+    return ATTENTION.plan(problem.q, problem.k, problem.v, problem.options)._run(problem)
 
 
 def relative_error(result: Tensor, expected: Tensor) -> float:
@@ -46,8 +46,8 @@ def reference_output(problem: Problem) -> Tensor:
     return run(problem, "reference")[0].float()
 
 
-def _exact(problem: Problem) -> Result:
-    """In fp64 on the CPU, where no fault of the device can reach it."""
+def in_fp64_on_cpu(problem: Problem) -> Problem:
+    """Where no fault of the device can reach it."""
 
     def widened(x: Any) -> Any:
         if not isinstance(x, (Tensor, QuantizedKV)):
@@ -55,7 +55,11 @@ def _exact(problem: Problem) -> Result:
         x = x.to("cpu")
         return x.double() if isinstance(x, Tensor) and x.is_floating_point() else x
 
-    return run(Problem._make(map(widened, problem)), "reference")
+    return Problem._make(map(widened, problem))
+
+
+def _exact(problem: Problem) -> Result:
+    return run(in_fp64_on_cpu(problem), "reference")
 
 
 def _worst(results: Result, expected: Result) -> float:

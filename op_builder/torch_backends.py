@@ -4,17 +4,27 @@ from __future__ import annotations
 
 import functools
 
-from accel._context import GRADIENTS, SUBCLASSES, TRANSFORMS
+from accel._context import (
+    GRADIENTS,
+    SLOPE_GRADIENTS,
+    SUBCLASSES,
+    TANGENTS,
+    TERM_TANGENTS,
+    TRANSFORMS,
+)
 from accel._device import Device
 from accel._problem import QUANTIZED, RAGGED_FEATURES, Problem, Spec
 from accel.kernels import reference, sdpa
 from accel.kernels.blocks import Attend, attend_in_blocks
+from accel.op_builder import whole_sdpa
 from accel.op_builder.backend import SHARED_FEATURES, Backend, Plan
+
+_FORWARD_MODE = {TANGENTS, TERM_TANGENTS, TRANSFORMS}
 
 
 def can_read_values(spec: Spec, device: Device) -> bool:
     """Whether a call's lengths can be looked at for free."""
-    return device.vendor == "cpu" and not spec.uses(TRANSFORMS, SUBCLASSES)
+    return device.vendor == "cpu" and not spec.uses(TANGENTS, TRANSFORMS, SUBCLASSES)
 
 
 def _knows_lengths(spec: Spec, device: Device) -> bool:
@@ -23,7 +33,13 @@ def _knows_lengths(spec: Spec, device: Device) -> bool:
 
 class ReferenceBackend(Backend):
     name = "reference"
-    features = SHARED_FEATURES | {"dropout_p", GRADIENTS, SUBCLASSES, TRANSFORMS}
+    features = SHARED_FEATURES | {
+        "dropout_p",
+        GRADIENTS,
+        SLOPE_GRADIENTS,
+        SUBCLASSES,
+        *_FORWARD_MODE,
+    }
 
     def why_not(self, spec: Spec, device: Device) -> list[str]:
         reasons = super().why_not(spec, device)
@@ -48,7 +64,12 @@ class ReferenceBackend(Backend):
 
 class SdpaBackend(ReferenceBackend):
     name = "sdpa"
-    features = ReferenceBackend.features - {TRANSFORMS}
+    features = ReferenceBackend.features - _FORWARD_MODE
+
+    def plan(self, problem: Problem, spec: Spec, device: Device) -> Plan:
+        return whole_sdpa.plan(self.name, problem, spec, device) or super().plan(
+            problem, spec, device
+        )
 
     def step(self, spec: Spec, on_cpu: bool) -> Attend:
         if spec.uses("softcap", "num_splits"):

@@ -1,4 +1,4 @@
-"""Attention under `torch.compile`: one custom op, or traced torch where derivatives are needed."""
+"""Attention under `torch.compile`: custom ops, or else traced torch."""
 
 from __future__ import annotations
 
@@ -10,44 +10,54 @@ from torch import Tensor
 
 from accel._context import GRADIENTS, TRANSFORMS
 from accel._device import describe
-from accel._problem import RAGGED_FEATURES, Problem, Result, from_tensors, tensors_of
-from accel._quantized import parts_of
+from accel._problem import RAGGED_FEATURES, Problem, Result
 from accel._validate import validate
 from accel.kernels import workspace
 from accel.kernels.blocks import accumulator, attend_in_blocks
+from accel.op_builder import flash_backend, flash_ops, triton_support
 from accel.op_builder.backend import announce_fallback, refusal, requested_backend
-from accel.op_builder.backends import DECODE, REFERENCE, SDPA
+from accel.op_builder.backends import ATTENTION, REFERENCE, SDPA
+from accel.op_builder.op_schema import SCHEMA, flatten, unflatten
 
 
 def attention(problem: Problem) -> Result:
     spec = validate(problem)
-    if spec.uses(GRADIENTS, TRANSFORMS, "dropout_p"):
-        # A custom op would give zero tangents, and hide its use of the generator.
-        name = _traceable_backend(spec.features, problem.backend, str(problem.q.device))
-        attend = (SDPA if name == "sdpa" else REFERENCE).step(spec, on_cpu=False)
-        return attend_in_blocks(problem, spec, attend, on_host=not spec.uses(*RAGGED_FEATURES))
+    if not spec.uses(GRADIENTS, TRANSFORMS, "dropout_p"):
+        out, lse = _attention(*flatten(problem))
+        return out, lse if problem.return_lse else None
 
-    out, lse = _attention(
-        list(tensors_of(problem)), parts_of(problem.k)[2], parts_of(problem.v)[2], problem.scale,
-        problem.causal, spec.left, spec.right, problem.align, problem.max_seqlen_q,
-        problem.max_seqlen_k, problem.softcap, problem.return_lse, problem.num_splits,
-        problem.batch_invariant, problem.backend,
-    )  # fmt: skip
-    return out, lse if problem.return_lse else None
+    # That op would give zero tangents, and hide its use of the generator.
+    limits = tuple(flash_backend.why_not(spec))
+    name = _traceable_backend(
+        spec.features, limits, spec.dtype, problem.backend, str(problem.q.device)
+    )
+    if name == "triton":
+        return flash_ops.attend(problem)
+    attend = (SDPA if name == "sdpa" else REFERENCE).step(spec, on_cpu=False)
+    return attend_in_blocks(problem, spec, attend, on_host=not spec.uses(*RAGGED_FEATURES))
 
 
-def _traceable_backend(features: Sequence[str], argument: str | None, where: str) -> str:
+def _traceable_backend(
+    features: Sequence[str],
+    limits: Sequence[str],
+    dtype: torch.dtype,
+    argument: str | None,
+    where: str,
+) -> str:
+    """`limits` are the FlashAttention kernels' reasons to refuse."""
     requested, device = requested_backend(argument), describe(torch.device(where))
-    reasons = {b.name: b.unavailable(device) or b.unsupported(features) for b in DECODE.backends}
+    reasons = {b.name: b.unavailable(device) or b.unsupported(features) for b in ATTENTION.backends}
+    reasons["triton"] += [*limits, *triton_support.unsupported_dtype(dtype)]
+    if requested is None and device.vendor == "cpu":
+        reasons["triton"] += ["the interpreter runs only when it is requested"]
     reasons["ipex"] = reasons["ipex"] or ["cannot be traced"]
     if "batch_invariant" in features:
-        reasons = {
-            name: [*why, "cannot be traced batch-invariant"] for name, why in reasons.items()
-        }
-    name = requested or ("reference" if reasons["sdpa"] else "sdpa")
+        for name in ("sdpa", "reference"):
+            reasons[name] += ["cannot be traced batch-invariant"]
+    name = requested or next((name for name, why in reasons.items() if not why), "reference")
     if reasons[name]:
         raise refusal({name: reasons[name]})
-    if requested is None:
+    if requested is None and name != "triton":
         announce_fallback(device, name, reasons["triton"])
     return name
 
@@ -56,31 +66,19 @@ def _traceable_backend(features: Sequence[str], argument: str | None, where: str
 _traceable_backend._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
-def _problem(tensors: Sequence[Any], k_format: str, v_format: str, *scalars: Any) -> Problem:
-    scale, causal, left, right, align, max_q, max_k, softcap, *overrides = scalars
-    window = None if left is None and right is None else (left, right)
-    options = scale, causal, window, align, max_q, max_k, softcap, 0.0, *overrides
-    return from_tensors(tensors, (k_format, v_format), options)
-
-
 @torch.library.custom_op(
-    "accel::attention",
-    mutates_args=(),
-    schema="(Tensor?[] tensors, str? k_format, str? v_format, float? scale, bool causal, "
-    "SymInt? left, SymInt? right, str align, "
-    "SymInt? max_seqlen_q, SymInt? max_seqlen_k, float? softcap, bool return_lse, "
-    "SymInt? num_splits, bool batch_invariant, str? backend) -> (Tensor, Tensor)",
+    "accel::attention", mutates_args=(), schema=f"({SCHEMA}) -> (Tensor, Tensor)"
 )
 def _attention(*arguments: Any) -> tuple[Tensor, Tensor]:
-    problem = _problem(*arguments)
+    problem = unflatten(arguments)
     with workspace.keeping_nothing():
-        out, lse = DECODE.plan(problem.q, problem.k, problem.v, problem.options)._run(problem)
+        out, lse = ATTENTION.plan(problem.q, problem.k, problem.v, problem.options)._run(problem)
     return out, out.new_empty(0) if lse is None else lse
 
 
 @_attention.register_fake
 def _attention_shapes(*arguments: Any) -> tuple[Tensor, Tensor]:
-    problem = _problem(*arguments)
+    problem = unflatten(arguments)
     spec, q = validate(problem), problem.q
     if not problem.return_lse:
         return q.new_empty(spec.out_shape), q.new_empty(0)

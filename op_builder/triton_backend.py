@@ -1,10 +1,11 @@
-"""The split-K kernel as a backend."""
+"""The Triton kernels as a backend: split-K for few queries, and FlashAttention for the rest."""
 
 from __future__ import annotations
 
+import functools
 from typing import TYPE_CHECKING
 
-from accel._device import TARGETS, Device
+from accel._device import Device
 from accel._formats import FORMATS
 from accel._problem import Problem, Spec
 from accel._tuning.config import Config
@@ -12,17 +13,14 @@ from accel._tuning.lookup import find_row
 from accel._tuning.table import SHAPES, Shape
 from accel.kernels.arguments import MAX_BLOCK, MAX_LENGTH
 from accel.kernels.splitk_grid import row_copies, wanted_rows
-from accel.op_builder import triton_support
-from accel.op_builder.backend import SHARED_FEATURES, Backend, BackendError, Plan
+from accel.op_builder import flash_backend, triton_support, whole_sdpa
+from accel.op_builder.backend import SHARED_FEATURES, Backend, Plan
 
 if TYPE_CHECKING:
     from accel.kernels.splitk_launch import SplitK
 
 OP = "splitk_attn"
 _MAX_HEAD_DIM = MAX_BLOCK + 64  # A block and a tail.
-
-# The interpreter borrows a small card's schedule, so that tests on a CPU split and merge too.
-_INTERPRETER = Device("cuda", "interpreter", "", 4, 32, TARGETS["sm90"].shared_memory)
 
 
 def shape_of(spec: Spec) -> Shape:
@@ -48,21 +46,15 @@ def head_size_faults(head_dim: int, value_dim: int) -> list[str]:
 
 
 def fitted(problem: Problem, spec: Spec, device: Device, config: Config) -> SplitK:
-    """Compiles the kernel, shrinking `config` until it fits the device's shared memory."""
     from accel.kernels.splitk_launch import SplitK
 
-    candidate: Config | None = config
-    while candidate is not None:
-        launch = SplitK(problem, spec, device, candidate)
-        if launch.kernel.fits(device, problem.q.device):
-            return launch
-        candidate = candidate.smaller()
-    raise BackendError(f"no tile fits in {device.shared_memory} bytes of shared memory")
+    lower = functools.partial(SplitK, problem, spec, device)
+    return triton_support.fitted(lower, config, device, problem.q.device)
 
 
 class TritonBackend(Backend):
     name = "triton"
-    features = SHARED_FEATURES
+    features = SHARED_FEATURES | {*flash_backend.FEATURES}
 
     def unavailable(self, device: Device) -> list[str]:
         return triton_support.unavailable(device)
@@ -70,24 +62,28 @@ class TritonBackend(Backend):
     def why_not(self, spec: Spec, device: Device) -> list[str]:
         reasons = super().why_not(spec, device) + triton_support.unsupported_dtype(spec.dtype)
         reasons += head_size_faults(spec.head_dim, spec.value_dim)
+        if spec.uses(*flash_backend.FEATURES):
+            reasons += flash_backend.why_not(spec)
         if max(spec.slots, spec.queries * spec.group, spec.batch) >= MAX_LENGTH:
             reasons.append(f"does not support {MAX_LENGTH} or more keys, query rows or sequences")
         return reasons
 
+    def why_slower(self, problem: Problem, spec: Spec, device: Device) -> list[str]:
+        is_large = spec.uses(*flash_backend.FEATURES) or flash_backend.is_prefill(spec, device)
+        is_slower = is_large and whole_sdpa.takes_cudnn(problem, spec, device)
+        return ["the tuning table has cuDNN as faster for plain, dense work"] * is_slower
+
     def plan(self, problem: Problem, spec: Spec, device: Device) -> Plan:
-        device = _INTERPRETER if device.vendor == "cpu" else device
+        device = triton_support.scheduled_as(device)
+        if spec.uses(*flash_backend.FEATURES) or flash_backend.is_prefill(spec, device):
+            return flash_backend.plan(problem, spec, device)
+
         row = find_row(device, OP, shape_of(spec))
-        try:
+        with triton_support.building():
             launch = fitted(problem, spec, device, row.config)
             run = launch.bind()
-        except BackendError:
-            raise
-        except Exception as error:  # Compilers and drivers raise many types.
-            raise BackendError(triton_support.build_failure(error)) from error
-
-        notes = [f"{launch.grid.lanes} lanes for each of {spec.kv_heads} KV heads"]
+        notes = [f"split-K, with {launch.grid.lanes} lanes for each of {spec.kv_heads} KV heads"]
         if launch.variant.v_in_k:
             notes.append("V is the start of K, and is read with it")
-        if launch.config != row.config:
-            notes.append(f"to fit registers and shared memory, the row's {row.config} was adapted")
+        notes += triton_support.adaptation(launch.config, row)
         return Plan(self.name, run, {}, launch.config, row, 4 * launch.scratch_floats, notes)

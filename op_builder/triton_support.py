@@ -2,19 +2,34 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
 import re
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol, TypeVar
 
 import torch
 
 from accel import _env
-from accel._device import Device
+from accel._device import TARGETS, Device
+from accel._tuning.config import Config
+from accel._tuning.table import Row
 from accel.kernels.failures import root_cause
+from accel.op_builder.backend import BackendError
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 
 _OLDEST = (3, 4)
+# The interpreter borrows a small card's schedule, so that tests on a CPU split and merge too.
+_INTERPRETER = Device("cuda", "interpreter", "", 4, 32, TARGETS["sm90"].shared_memory)
+
+
+class _Lowered(Protocol):
+    kernel: Any
+
+
+Lowered = TypeVar("Lowered", bound=_Lowered)
 
 
 def unavailable(device: Device) -> list[str]:
@@ -41,6 +56,42 @@ def unsupported_dtype(dtype: torch.dtype) -> list[str]:
 
 def build_failure(error: BaseException) -> str:
     return f"the kernel could not be built or loaded: {root_cause(error)}"
+
+
+@contextlib.contextmanager
+def building() -> Iterator[None]:
+    try:
+        yield
+    except BackendError:
+        raise
+    except Exception as error:  # Compilers and drivers raise many types.
+        raise BackendError(build_failure(error)) from error
+
+
+def scheduled_as(device: Device) -> Device:
+    return _INTERPRETER if device.vendor == "cpu" else device
+
+
+def fitted(
+    lower: Callable[[Config], Lowered], config: Config, device: Device, where: torch.device
+) -> Lowered:
+    """Compiles a kernel, shrinking `config` until it fits the device's shared memory."""
+    candidate: Config | None = config
+    while candidate is not None:
+        lowered = lower(candidate)
+        if lowered.kernel.fits(device, where):
+            return lowered
+        candidate = candidate.smaller()
+    raise BackendError(f"no tile fits in {device.shared_memory} bytes of shared memory")
+
+
+def adaptation(used: Config, row: Row) -> list[str]:
+    is_same = used == row.config
+    return (
+        []
+        if is_same
+        else [f"to fit registers and shared memory, the row's {row.config} was adapted"]
+    )
 
 
 @functools.cache

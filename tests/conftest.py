@@ -9,7 +9,7 @@ for variable in [name for name in os.environ if name.startswith(("ACCEL_", "DS_"
 os.environ["ACCEL_TUNING_DIR"] = os.path.join(os.path.dirname(__file__), "no-user-tables")
 
 from accel.op_builder.plan_cache import PlanCache  # noqa: E402
-from tests.harness import BACKENDS, DECODE, DEVICE, Harness  # noqa: E402
+from tests.harness import ATTENTION, BACKENDS, DEVICE, Harness  # noqa: E402
 
 if DEVICE.type == "cpu":
     os.environ["TRITON_INTERPRET"] = "1"
@@ -79,7 +79,8 @@ def quick_interpreter():
 @pytest.fixture
 def forgetful(monkeypatch):
     """As in a new process: no plans made, and no warnings given."""
-    monkeypatch.setattr(DECODE, "_plans", PlanCache())
+    monkeypatch.setattr(ATTENTION, "_plans", PlanCache())
+    monkeypatch.setattr("accel.op_builder.flash_kernels.LAUNCHES", PlanCache())
     monkeypatch.setattr("accel.op_builder.appending.PLANS", PlanCache())
     monkeypatch.setattr("accel.op_builder.backend._warned", set())
     monkeypatch.setattr("accel.op_builder.builder._loaded", {})

@@ -15,7 +15,7 @@ from accel._device import describe
 from accel._problem import Problem
 from accel._validate import validate
 from accel.kernels.blocks import attend_in_blocks
-from accel.op_builder.backends import DECODE, SDPA
+from accel.op_builder.backends import ATTENTION, SDPA
 from tests import oracle
 
 ROOT = Path(__file__).parent.parent
@@ -78,9 +78,9 @@ class Harness:
         problem = Problem(q, k, v, **options)
         spec = validate(problem)
         if self.backend == "triton":
-            out, lse = DECODE.backends[0].plan(problem, spec, describe(q.device))._run(problem)
+            out, lse = ATTENTION.backends[0].plan(problem, spec, describe(q.device))._run(problem)
         else:
-            backend = next((b for b in DECODE.backends if b.name == self.backend), SDPA)
+            backend = next((b for b in ATTENTION.backends if b.name == self.backend), SDPA)
             out, lse = attend_in_blocks(problem, spec, backend.step(spec, q.is_cpu), on_host=False)
         return out if lse is None else (out, lse)
 

@@ -3,6 +3,7 @@ import torch
 
 import accel
 from accel._problem import Problem
+from accel.op_builder.op_schema import flatten
 from tests import oracle
 from tests.caches import in_kind, same_bits
 from tests.harness import assert_lse_matches, assert_matches, ints, qkv, randn
@@ -56,8 +57,11 @@ def test_packed_sequences_and_merge():
 
 
 @pytest.mark.parametrize("is_ragged", [False, True])
-def test_gradients_in_one_graph(is_ragged):
-    attend = compiled(lambda *x, **options: accel.attention(*x, causal=True, **options))
+@pytest.mark.parametrize("backend", ["triton", "sdpa"])
+def test_gradients_in_one_graph(is_ragged, backend):
+    attend = compiled(
+        lambda *x, **given: accel.attention(*x, causal=True, backend=backend, **given)
+    )
     for keys in (20, 31):
         tensors = [x.requires_grad_() for x in qkv(batch=3, queries=5, keys=keys)]
         options = {"kv_lens": ints([keys, 9, 0])} if is_ragged else {}
@@ -67,17 +71,15 @@ def test_gradients_in_one_graph(is_ragged):
 
 
 def test_a_forced_backend_still_refuses_gradients():
-    attend = compiled(lambda *x: accel.attention(*x, backend="triton"))
+    attend = compiled(lambda *x: accel.attention(*x, num_splits=2, backend="triton"))
     with pytest.raises(Exception, match="does not support gradients"):
         attend(*(x.requires_grad_() for x in qkv()))
 
 
 @pytest.mark.parametrize("return_lse", [False, True])
 def test_the_custom_op_keeps_its_contract(return_lse):
-    tensors = list(Problem(*qkv(queries=3), kv_lens=ints([9, 40])).tensors)
-    scalars = (None, None, None, True, 5, None, "bottom_right", None, None, None)
-    scalars += (return_lse, None, False, None)
-    outcomes = torch.library.opcheck(torch.ops.accel.attention.default, (tensors, *scalars))
+    problem = Problem(*qkv(queries=3), kv_lens=ints([9, 40]), window=(5, 0), return_lse=return_lse)
+    outcomes = torch.library.opcheck(torch.ops.accel.attention.default, flatten(problem))
     assert set(outcomes.values()) == {"SUCCESS"}
 
 

@@ -73,7 +73,7 @@ def random_terms(rng, full_shape, dtype):
     return {name: value for name, value in choices.items() if rng.random() < 0.35}
 
 
-def random_call(rng, dtypes, sizes=SIZES):
+def random_call(rng, dtypes, sizes=SIZES, query_counts=(1, 1, 2, 11)):
     torch.manual_seed(rng.getrandbits(32))
     dtype, index = rng.choice(dtypes), rng.choice([torch.int32, torch.int64])
     batch, kv_heads = rng.randint(1, 4), rng.randint(1, 2)
@@ -81,7 +81,7 @@ def random_call(rng, dtypes, sizes=SIZES):
     dim, value_dim = rng.choice(sizes)
 
     k_shape, options, live, width = random_keys(rng, batch, index)
-    queries = rng.choice([1, 1, 2, 11])
+    queries = rng.choice(query_counts)
     q_shape = (batch, queries)
     if rng.random() < 0.3:
         counts = [rng.randint(0, queries) for _ in range(batch)]

@@ -52,12 +52,13 @@ def test_the_lse_has_a_gradient():
     assert_all_close(*(torch.autograd.grad(lse.sum(), q) for lse in lses))
 
 
-def test_triton_refuses_gradients_unless_they_are_off():
-    q, k, v = qkv()
+@pytest.mark.parametrize("name", ["paged", "terms"])
+def test_triton_refuses_the_gradients_that_it_lacks_unless_they_are_off(name):
+    (q, k, v), options = qkv(queries=4, keys=33), OPTIONS[name]() | {"backend": "triton"}
     with torch.no_grad():
-        assert accel.explain(q.requires_grad_(), k, v, backend="triton").backend == "triton"
+        assert accel.explain(q.requires_grad_(), k, v, **options).backend == "triton"
     with pytest.raises(accel.BackendError, match="does not support gradients"):
-        accel.attention(q, k, v, backend="triton")
+        accel.attention(q, k, v, **options)
 
 
 @pytest.mark.parametrize("name", ["causal", "paged"])
@@ -86,9 +87,9 @@ def test_vmap():
     assert_all_close(outs, [oracle.attention(q, k, v, kv_lens=lens)[0] for q in queries])
 
 
-@pytest.mark.parametrize("backend", ["sdpa", "reference"])
+@pytest.mark.parametrize("backend", ["triton", "sdpa", "reference"])
 def test_dropout_follows_the_generator_and_keeps_the_mean(backend):
-    q, k, v = qkv(batch=64, keys=64)
+    q, k, v = qkv(batch=4, queries=16, keys=64)
 
     def dropped(seed):
         torch.manual_seed(seed)
@@ -100,9 +101,15 @@ def test_dropout_follows_the_generator_and_keeps_the_mean(backend):
     assert dropped(1).std().item() == pytest.approx(1 / 8, abs=0.03)
 
 
-def test_autocast_does_not_round_the_scores(each):
-    with torch.autocast(DEVICE.type, torch.bfloat16):
-        each.check(*qkv(), softcap=5.0)
+@pytest.mark.parametrize("backend", ["triton", "sdpa", "reference"])
+def test_autocast_casts_the_inputs_and_does_not_round_the_scores(backend):
+    q, k, v = qkv()
+    with torch.autocast(DEVICE.type, torch.float16):
+        out = accel.attention(q.requires_grad_(), k, v.half(), softcap=5.0, backend=backend)
+    assert torch.equal(
+        out, accel.attention(q.half(), k.half(), v.half(), softcap=5.0, backend=backend)
+    )
+    assert torch.autograd.grad(out.sum(), q)[0].dtype == torch.float32
 
 
 def test_rows_after_the_last_packed_sequence_do_not_reach_a_gradient():

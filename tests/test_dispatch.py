@@ -13,7 +13,7 @@ import accel
 from accel._device import TARGETS, describe
 from accel._problem import Problem
 from accel._validate import validate
-from accel.op_builder.backends import DECODE, TRITON
+from accel.op_builder.backends import ATTENTION, TRITON
 from tests import oracle
 from tests.harness import BACKENDS, DEVICE, assert_matches, ints, python, qkv, randn
 
@@ -138,7 +138,7 @@ def test_the_interpreter_refuses_bfloat16():
 def test_a_new_option_is_refused_until_a_backend_declares_it():
     spec = replace(validate(Problem(*qkv())), features=("telepathy",))
     assert TRITON.why_not(spec, describe(DEVICE)) == ["does not support telepathy"]
-    assert all(backend.why_not(spec, describe(DEVICE)) for backend in DECODE.backends)
+    assert all(backend.why_not(spec, describe(DEVICE)) for backend in ATTENTION.backends)
 
 
 def test_a_plan_serves_only_the_layout_that_it_was_made_for(triton):
@@ -171,7 +171,7 @@ def test_a_plan_serves_only_the_layout_that_it_was_made_for(triton):
 
 def test_a_repeated_call_takes_the_short_cut(monkeypatch):
     plan = accel.explain(*qkv(), kv_lens=ints([3, 9]))
-    monkeypatch.setattr(DECODE._plans, "_plans", {})
+    monkeypatch.setattr(ATTENTION._plans, "_plans", {})
     assert accel.explain(*qkv(), kv_lens=ints([4, 4])) is plan
 
 

@@ -30,7 +30,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def _builders(names: list[str]) -> list[type[OpBuilder]]:
     if names:
         return [find_builder(name) for name in names]
-    wishes = {builder: _env.build_wish(builder.BUILD_VAR) for builder in BUILDERS}
+    wishes = {builder: builder._build_wish() for builder in BUILDERS}
     asked = [builder for builder, wish in wishes.items() if wish]
     return asked or [builder for builder, wish in wishes.items() if wish is None]
 

@@ -60,7 +60,7 @@ def gather() -> dict[str, Any]:
         ops[kind.NAME] = {
             "builder": kind.__name__,
             "compatible": builder.is_compatible(),
-            "build_ahead": bool(_env.build_wish(kind.BUILD_VAR)),
+            "build_ahead": bool(kind._build_wish()),
             "backends": {
                 backend: {"available": not reasons, "reasons": reasons}
                 for backend, reasons in builder._backends().items()

@@ -24,7 +24,11 @@ SHAPES: Mapping[str, Mapping[str, Collection[Any]]] = {
         "head_dim": (64, 128, 256, 512, 576),
         "rows": (16, 32, 64),
         "paged": (False, True),
-    }
+    },
+    **{
+        f"flash_{kernel}": {"cache": ("16-bit", "32-bit"), "head_dim": (64, 128, 256)}
+        for kernel in ("forward", "backward_q", "backward_kv", "jvp")
+    },
 }
 _SETTINGS: Mapping[str, Collection[Any]] = {
     "block_m": (16, 32, 64, 128),
@@ -35,7 +39,12 @@ _SETTINGS: Mapping[str, Collection[Any]] = {
 }
 _OPTIONAL_SETTINGS: Mapping[str, Collection[Any]] = {"block_k": (32, 64, 128, 256)}
 VENDOR_OPTIONS: Mapping[str, Mapping[str, Collection[Any]]] = {
-    "cuda": {"launch_pdl": (False, True), "prefetch": (False, True), "maxnreg": range(32, 256)},
+    "cuda": {
+        "launch_pdl": (False, True),
+        "prefetch": (False, True),
+        "maxnreg": range(32, 256),
+        "cudnn": (False, True),
+    },
     "rocm": {"waves_per_eu": range(9), "matrix_instr_nonkdim": (0, 16, 32), "kpack": (1, 2)},
     "xpu": {"grf_mode": ("default", "auto", "small", "large", "128", "256")},
 }

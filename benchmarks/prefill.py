@@ -1,0 +1,207 @@
+"""Prefill, training and forward mode beside their peers: python -m benchmarks.prefill."""
+
+from __future__ import annotations
+
+import argparse
+import functools
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+from torch.nn.functional import scaled_dot_product_attention
+from triton.testing import do_bench
+
+import accel
+
+Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
+"""Takes and returns `[batch, length, heads, dim]`."""
+
+
+@dataclass(frozen=True)
+class Case:
+    batch: int
+    heads: int
+    length: int
+    dim: int
+    causal: bool = False
+    left: int | None = None
+    softcap: float | None = None
+    offsets: tuple[int, ...] = ()
+    """Of sequences that are packed into a batch of one."""
+
+    def tensors(self) -> list[Tensor]:
+        shape = self.batch, self.length, self.heads, self.dim
+        return [torch.randn(shape, dtype=torch.bfloat16, device="cuda") for _ in "qkv"]
+
+
+DENSE = {
+    "4x32x4096x128_causal": Case(4, 32, 4096, 128, True),
+    "4x32x4096x128": Case(4, 32, 4096, 128),
+    "1x16x16384x128_causal": Case(1, 16, 16384, 128, True),
+    "16x16x1024x64": Case(16, 16, 1024, 64),
+}
+MASKED = {
+    "packed": Case(
+        1, 32, 16384, 128, True, offsets=(0, 300, 4400, 5100, 7000, 12900, 13000, 16384)
+    ),
+    "window_1024": Case(4, 32, 4096, 128, True, left=1023),
+    "softcap_30": Case(4, 32, 4096, 128, True, softcap=30.0),
+}
+DUAL = {
+    "jvp_16x16x1024x64": Case(16, 16, 1024, 64),
+    "jvp_2x16x4096x64": Case(2, 16, 4096, 64),
+    "jvp_2x16x4096x128": Case(2, 16, 4096, 128),
+}
+
+
+def _ours(case: Case, backend: str | None) -> Attend:
+    options: dict[str, Any] = {"causal": case.causal, "softcap": case.softcap, "backend": backend}
+    options["window"] = None if case.left is None else (case.left, 0)
+    if not case.offsets:
+        return functools.partial(accel.attention, **options)
+    options["cu_seqlens_q"] = options["cu_seqlens_k"] = torch.tensor(case.offsets).int().cuda()
+    return lambda q, k, v: accel.attention(q[0], k[0], v[0], **options)[None]
+
+
+def _heads_first(attend: Attend) -> Attend:
+    return lambda *tensors: attend(*(x.transpose(1, 2) for x in tensors)).transpose(1, 2)
+
+
+def _sdpa(case: Case, backend: SDPBackend) -> Attend:
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        with sdpa_kernel(backend):
+            return scaled_dot_product_attention(q, k, v, is_causal=case.causal)
+
+    return _heads_first(attend)
+
+
+def _flex(case: Case) -> Attend:
+    left, cap, is_packed = case.left, case.softcap or 1.0, bool(case.offsets)
+    ends = torch.tensor(case.offsets[1:], dtype=torch.int64)
+    sequence = torch.bucketize(torch.arange(case.length), ends, right=True).int().cuda()
+
+    def keeps(b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
+        keep = i >= j if left is None else (i >= j) & (i - j <= left)
+        return keep & (sequence[i] == sequence[j]) if is_packed else keep
+
+    def capped(score: Tensor, b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
+        return cap * torch.tanh(score / cap)
+
+    torch.compiler.reset()
+    mask = create_block_mask(keeps, None, None, case.length, case.length) if case.causal else None
+    compiled: Any = torch.compile(flex_attention, dynamic=False)
+    score_mod = capped if case.softcap else None
+    return _heads_first(functools.partial(compiled, score_mod=score_mod, block_mask=mask))
+
+
+def _race(calls: Mapping[str, Callable[[], Sequence[Any]]]) -> dict[str, float]:
+    """Milliseconds for each call whose results agree with the first's. They take turns."""
+    expected, times = next(iter(calls.values()))(), {}
+    for name, call in calls.items():
+        error = max(float((a - b).norm() / b.norm()) for a, b in zip(call(), expected, strict=True))
+        if not error < 2e-2:
+            print(f"{name} is off by {error:.2g}", file=sys.stderr)
+            continue
+        times[name] = [0.0] * 3
+    for turn in range(3):
+        for name in times:
+            times[name][turn] = do_bench(calls[name], warmup=10, rep=40, return_mode="median")
+    return {name: sorted(turns)[1] for name, turns in times.items()}
+
+
+def _forward(attend: Attend, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    return [attend(*tensors)]
+
+
+def _both(attend: Attend, tensors: Sequence[Tensor], upstream: Tensor) -> Sequence[Tensor]:
+    return torch.autograd.grad(attend(*tensors), tensors, upstream)
+
+
+def _dual(attend: Attend, primals: Sequence[Tensor], tangents: Sequence[Tensor]) -> Sequence[Any]:
+    with forward_ad.dual_level():
+        return forward_ad.unpack_dual(attend(*map(forward_ad.make_dual, primals, tangents)))
+
+
+def _peak_mib(call: Callable[[], object]) -> int:
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    call()
+    return (torch.cuda.max_memory_allocated() - before) >> 20
+
+
+def _dense_rows(name: str, case: Case) -> None:
+    contenders = {
+        "cudnn": _sdpa(case, SDPBackend.CUDNN_ATTENTION),
+        "flash": _sdpa(case, SDPBackend.FLASH_ATTENTION),
+        "flex": _flex(case),
+        "triton": _ours(case, "triton"),
+        "accel": _ours(case, None),
+    }
+    tensors, (upstream, *_) = case.tensors(), case.tensors()
+    leaves = [x.detach().requires_grad_() for x in tensors]
+    steps = {
+        name: functools.partial(_forward, tensors=tensors),
+        f"{name}, with backward": functools.partial(_both, tensors=leaves, upstream=upstream),
+    }
+    for label, step in steps.items():
+        ms = _race({key: functools.partial(step, attend) for key, attend in contenders.items()})
+        fastest = min(ms["cudnn"], ms["flash"])
+        ratios = ms["flex"] / ms["triton"], ms["cudnn"] / ms["triton"], fastest / ms["accel"]
+        _line(label, *(f"{x:.3f}" for x in ms.values()), *(f"{x:.2f}x" for x in ratios))
+
+
+def _masked_row(name: str, case: Case) -> None:
+    tensors, contenders = case.tensors(), {"flex": _flex(case), "accel": _ours(case, None)}
+    ms = _race({key: functools.partial(_forward, f, tensors) for key, f in contenders.items()})
+    _line(name, f"{ms['flex']:.3f}", f"{ms['accel']:.3f}", f"{ms['flex'] / ms['accel']:.2f}x")
+
+
+def _dual_row(name: str, case: Case) -> None:
+    from jvp_flash_attention.jvp_attention import JVPAttn
+
+    # The peer needs contiguous [batch, heads, length, dim], so that is what both are given.
+    primals, tangents = ([x.transpose(1, 2).contiguous() for x in case.tensors()] for _ in range(2))
+    contenders = {"accel": _heads_first(_ours(case, None)), "peer": JVPAttn.fwd_dual}
+    calls = {key: functools.partial(_dual, f, primals, tangents) for key, f in contenders.items()}
+    ms = _race(calls)
+    cells = (f"{ms[key]:.3f} ({_peak_mib(calls[key])} MiB)" for key in ("peer", "accel"))
+    _line(name, *cells, f"{ms['peer'] / ms['accel']:.2f}x")
+
+
+def _line(*cells: str) -> None:
+    print(f"| {' | '.join(cells)} |", flush=True)
+
+
+_TABLES = (
+    (DENSE, _dense_rows, (
+        "cuDNN", "SDPA flash", "flex", "our Triton", "accel", "Triton against flex",
+        "Triton against cuDNN", "accel against the fastest SDPA",
+    )),
+    (MASKED, _masked_row, ("flex", "accel", "against flex")),
+    (DUAL, _dual_row, ("jvp-flash-attention", "accel", "against it")),
+)  # fmt: skip
+
+
+def main() -> None:
+    known = [*DENSE, *MASKED, *DUAL]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cases", nargs="+", choices=known, default=known)
+    chosen = parser.parse_args().cases
+    print(torch.cuda.get_device_name(), "milliseconds")
+    for cases, row, titles in _TABLES:
+        if names := [name for name in cases if name in chosen]:
+            print()
+            _line("case", *titles)
+            print("|---" * (len(titles) + 1) + "|")
+            for name in names:
+                row(name, cases[name])
+
+
+if __name__ == "__main__":
+    main()

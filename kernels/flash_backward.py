@@ -1,0 +1,218 @@
+"""FlashAttention-2's backward pass, as one kernel for the queries and one for the keys and values.
+
+Each gradient has one writer, so its sum has a fixed order. The price is forming the weights twice.
+With `delta = sum(dO * O) - dLSE` for each row, the scores' gradient is P * (dO V' - delta).
+"""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from accel.kernels.addressing import (
+    Rows,
+    Sequence,
+    find_keys,
+    load_heads,
+    load_sequence,
+    load_tile,
+    lse_offsets,
+    out_offsets,
+    outer_of,
+    query_place,
+    rows_from,
+    store_tile,
+    tile_rows,
+)
+from accel.kernels.arguments import Call, FlashGrid, FlashPointers, FlashStrides, Sizes, Terms
+from accel.kernels.dropout import dropped
+from accel.kernels.flash_tiles import Span, find_tile, keys_of_rows, rows_of_keys, tile_at, walk
+from accel.kernels.scales import as_fp32
+from accel.kernels.scores import bias_offsets, by_row, cap_slope, masked_scores, visible_keys
+from accel.kernels.softmax import LOG2_E, exp
+
+
+@triton.jit
+def _row_terms(
+    call: Call, seq: Sequence, kv_head: tl.tensor, first: tl.tensor, C: tl.constexpr
+) -> tl.tensor:
+    """Each row's LSE and delta are one word, in the order of the rows, to be cheap to load."""
+    token = (outer_of(call, seq) * call.size.kv_heads + kv_head) * call.size.queries + seq.q_start
+    return call.ptr.row_terms + (token * C.group + first) + tl.arange(0, C.block_m)
+
+
+@triton.jit
+def _as_bits(x: tl.tensor) -> tl.tensor:
+    return x.to(tl.uint32, bitcast=True).to(tl.int64)
+
+
+@triton.jit
+def _differentiate(
+    call: Call,
+    seq: Sequence,
+    rows: Rows,
+    keys: tl.tensor,
+    end: tl.tensor,
+    product: tl.tensor,
+    d_weights: tl.tensor,
+    lse: tl.tensor,
+    delta: tl.tensor,
+    IS_EDGE: tl.constexpr,
+    KEYS_FIRST: tl.constexpr,
+    C: tl.constexpr,
+) -> Any:
+    """A tile's weights after dropout, its scores' gradient, and that before the soft cap."""
+    if not C.defers_scale:
+        product *= call.term.scale
+    scores = masked_scores(call, seq, rows, keys, end, product, IS_EDGE, KEYS_FIRST, C)
+    if C.defers_scale:
+        weights = tl.exp2(scores * (call.term.scale * LOG2_E) - by_row(lse * LOG2_E, KEYS_FIRST))
+    else:
+        weights = exp(scores - by_row(lse, KEYS_FIRST))
+    d_weights = dropped(call, seq, rows, keys, d_weights, KEYS_FIRST)
+    d_scores = weights * (d_weights - by_row(delta, KEYS_FIRST))
+    kept = dropped(call, seq, rows, keys, weights, KEYS_FIRST)
+    return kept, d_scores, d_scores * cap_slope(call, product, C)
+
+
+@triton.jit
+def _sum_over_keys(
+    call: Call,
+    seq: Sequence,
+    rows: Rows,
+    kv_head: tl.tensor,
+    q: tl.tensor,
+    d_out: tl.tensor,
+    lse: tl.tensor,
+    delta: tl.tensor,
+    d_q: tl.tensor,
+    span: Span,
+    IS_EDGE: tl.constexpr,
+    C: tl.constexpr,
+) -> tl.tensor:
+    ptr, stride = call.ptr, call.stride
+    start, end = walk(span, IS_EDGE)
+    for step in range(start, end, C.block_n):
+        first = tile_at(span, step, IS_EDGE)
+        keys = first + tl.arange(0, C.block_n)
+        place = find_keys(call, seq, kv_head, first, span.end, C, IS_EDGE)
+        k = load_tile(ptr.k, stride.k, place, C.k.vector, C.k.dim, C.k.block)
+        v = load_tile(ptr.v, stride.v, place, C.v.vector, C.v.dim, C.v.block)
+        product = tl.dot(q, k.T, input_precision="ieee")
+        d_weights = tl.dot(d_out, v.T, input_precision="ieee")
+        _, d_scores, d_product = _differentiate(
+            call, seq, rows, keys, span.end, product, d_weights, lse, delta, IS_EDGE, False, C
+        )
+        d_q = tl.dot(d_product.to(k.dtype), k, d_q, input_precision="ieee")
+        if call.ptr.d_bias is not None:
+            address = ptr.d_bias + bias_offsets(call, stride.d_bias, seq, rows, keys, False)
+            is_real = rows.live[:, None] & (keys < span.end)[None, :]
+            tl.atomic_add(address, d_scores, is_real, sem="relaxed")
+    return d_q
+
+
+@triton.jit
+def flash_backward_q(
+    ptr: FlashPointers,
+    stride: FlashStrides,
+    size: Sizes,
+    term: Terms,
+    grid: FlashGrid,
+    C: tl.constexpr,
+) -> None:
+    """It also leaves each row's terms for the other kernel, and adds to the bias's gradient."""
+    call = Call(ptr, stride, size, term, grid)
+    b, kv_head, q_tile = find_tile(
+        call, ptr.cu_seqlens_q, stride.cu_seqlens_q, C.group, C.rows, True
+    )
+    seq = load_sequence(call, b)
+    if q_tile * C.rows >= seq.q_len * C.group:
+        return
+    rows, span = tile_rows(seq, kv_head, q_tile, C.block_m, C), keys_of_rows(call, seq, q_tile, C)
+
+    place, row = query_place(seq, rows), lse_offsets(call, seq, rows, C)
+    q = load_tile(ptr.q, stride.q, place, C.q_vector, C.k.dim, C.k.block)
+    d_out = load_tile(ptr.d_out, stride.d_out, place, C.d_out_vector, C.v.dim, C.v.block)
+    out = load_heads(ptr.out, out_offsets(call, seq, rows, C)[:, None], 1, C.v.dim, C.v.block)
+    delta = tl.sum(out.to(tl.float32) * d_out.to(tl.float32), 1)
+    if ptr.d_lse is not None:
+        delta -= tl.load(ptr.d_lse + row)
+    lse = tl.load(ptr.lse + row)
+    lse = tl.where(lse == float("-inf"), float("inf"), lse)  # A row with no key has weights of 0.
+    terms = _as_bits(lse) | _as_bits(delta) << 32
+    tl.store(_row_terms(call, seq, kv_head, q_tile * C.rows, C), terms, rows.live)
+
+    d_q = tl.full(q.shape, 0.0, tl.float32)
+    if C.has_inner:
+        d_q = _sum_over_keys(call, seq, rows, kv_head, q, d_out, lse, delta, d_q, span, False, C)
+    d_q = _sum_over_keys(call, seq, rows, kv_head, q, d_out, lse, delta, d_q, span, True, C)
+    store_tile(ptr.d_q, stride.d_q, place, d_q * term.scale, rows.live, C.d_q_vector, C.k.dim)
+
+
+@triton.jit
+def _sum_over_rows(
+    call: Call,
+    seq: Sequence,
+    kv_head: tl.tensor,
+    keys: tl.tensor,
+    end_key: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    d_k: tl.tensor,
+    d_v: tl.tensor,
+    span: Span,
+    IS_EDGE: tl.constexpr,
+    C: tl.constexpr,
+) -> Any:
+    """Tiles are keys by rows here, so that each is the first operand of the next product."""
+    ptr, stride = call.ptr, call.stride
+    start, end = walk(span, IS_EDGE)
+    for step in range(start, end, C.rows):
+        first = tile_at(span, step, IS_EDGE)
+        rows = rows_from(seq, kv_head, first, tl.arange(0, C.block_m), IS_EDGE, C)
+        place = query_place(seq, rows)
+        q = load_tile(ptr.q, stride.q, place, C.q_vector, C.k.dim, C.k.block)
+        d_out = load_tile(ptr.d_out, stride.d_out, place, C.d_out_vector, C.v.dim, C.v.block)
+        address = _row_terms(call, seq, kv_head, first, C)
+        terms = tl.load(address, rows.live, other=0) if IS_EDGE else tl.load(address)
+        lse, delta = as_fp32(terms.to(tl.uint32)), as_fp32((terms >> 32).to(tl.uint32))
+        if IS_EDGE:
+            lse = tl.where(rows.live, lse, float("inf"))
+        product = tl.dot(k, q.T, input_precision="ieee")
+        d_weights = tl.dot(v, d_out.T, input_precision="ieee")
+        kept, _, d_product = _differentiate(
+            call, seq, rows, keys, end_key, product, d_weights, lse, delta, IS_EDGE, True, C
+        )
+        d_v = tl.dot(kept.to(q.dtype), d_out, d_v, input_precision="ieee")
+        d_k = tl.dot(d_product.to(q.dtype), q, d_k, input_precision="ieee")
+    return d_k, d_v
+
+
+@triton.jit
+def flash_backward_kv(
+    ptr: FlashPointers,
+    stride: FlashStrides,
+    size: Sizes,
+    term: Terms,
+    grid: FlashGrid,
+    C: tl.constexpr,
+) -> None:
+    """It writes only the keys that lie in some query's window."""
+    call = Call(ptr, stride, size, term, grid)
+    b, kv_head, tile = find_tile(call, ptr.cu_seqlens_k, stride.cu_seqlens_k, 1, C.block_n, False)
+    seq = load_sequence(call, b)
+    first, end = visible_keys(call, seq, 0, seq.q_len - 1)
+    first += tile * C.block_n
+    if first >= end:
+        return
+    keys, place = first + tl.arange(0, C.block_n), find_keys(call, seq, kv_head, first, end, C)
+    span = rows_of_keys(call, seq, first, tl.minimum(first + C.block_n, end) - 1, C)
+
+    k = load_tile(ptr.k, stride.k, place, C.k.vector, C.k.dim, C.k.block)
+    v = load_tile(ptr.v, stride.v, place, C.v.vector, C.v.dim, C.v.block)
+    d_k, d_v = tl.full(k.shape, 0.0, tl.float32), tl.full(v.shape, 0.0, tl.float32)
+    if C.has_inner:
+        d_k, d_v = _sum_over_rows(call, seq, kv_head, keys, end, k, v, d_k, d_v, span, False, C)
+    d_k, d_v = _sum_over_rows(call, seq, kv_head, keys, end, k, v, d_k, d_v, span, True, C)
+    store_tile(ptr.d_k, stride.d_k, place, d_k * term.scale, keys < end, C.d_k_vector, C.k.dim)
+    store_tile(ptr.d_v, stride.d_v, place, d_v, keys < end, C.d_v_vector, C.v.dim)

@@ -1,0 +1,125 @@
+"""Attention and its forward derivative in one pass.
+
+With weights P, the scores' tangent dS and A = P * dS, the output's tangent is
+P dV + A V - sum(A) O, and the LSE's is sum(A). All of these stream as the output does.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from accel.kernels.addressing import (
+    Rows,
+    Sequence,
+    find_keys,
+    load_sequence,
+    load_tile,
+    lse_offsets,
+    query_place,
+    store_result,
+    store_tile,
+    tile_rows,
+    with_sinks,
+)
+from accel.kernels.arguments import Call, FlashGrid, FlashPointers, FlashStrides, Sizes, Terms
+from accel.kernels.dropout import dropped
+from accel.kernels.flash import weigh
+from accel.kernels.flash_tiles import Span, find_tile, keys_of_rows, tile_at, walk
+from accel.kernels.scores import cap_slope, masked_scores
+from accel.kernels.softmax import State, empty_state, normalise
+
+
+class DualState(NamedTuple):
+    peak: Any
+    total: Any
+    acc: Any
+    d_total: Any
+    d_acc: Any
+
+
+@triton.jit
+def _fold_keys(
+    call: Call,
+    seq: Sequence,
+    rows: Rows,
+    kv_head: tl.tensor,
+    q: tl.tensor,
+    d_q: tl.tensor,
+    sums: DualState,
+    span: Span,
+    IS_EDGE: tl.constexpr,
+    C: tl.constexpr,
+) -> DualState:
+    ptr, stride = call.ptr, call.stride
+    start, end = walk(span, IS_EDGE)
+    for step in range(start, end, C.block_n):
+        first = tile_at(span, step, IS_EDGE)
+        keys = first + tl.arange(0, C.block_n)
+        place = find_keys(call, seq, kv_head, first, span.end, C, IS_EDGE)
+        k = load_tile(ptr.k, stride.k, place, C.k.vector, C.k.dim, C.k.block)
+        v = load_tile(ptr.v, stride.v, place, C.v.vector, C.v.dim, C.v.block)
+        product = tl.dot(q, k.T, input_precision="ieee")
+        if not C.defers_scale:
+            product *= call.term.scale
+        scores = masked_scores(call, seq, rows, keys, span.end, product, IS_EDGE, False, C)
+
+        d_product = tl.full([C.block_m, C.block_n], 0.0, tl.float32)
+        if call.ptr.d_q is not None:
+            d_product = tl.dot(d_q, k.T, d_product, input_precision="ieee")
+        if call.ptr.d_k is not None:
+            d_k = load_tile(ptr.d_k, stride.d_k, place, C.d_k_vector, C.k.dim, C.k.block)
+            d_product = tl.dot(q, d_k.T, d_product, input_precision="ieee")
+
+        peak, weights, decay = weigh(call, sums.peak, scores, C)
+        kept = dropped(call, seq, rows, keys, weights, False).to(v.dtype)
+        acc = tl.dot(kept, v, sums.acc * decay[:, None], input_precision="ieee")
+        d_total, d_acc = sums.d_total * decay, sums.d_acc * decay[:, None]
+        if call.ptr.d_v is not None:
+            d_v = load_tile(ptr.d_v, stride.d_v, place, C.d_v_vector, C.v.dim, C.v.block)
+            d_acc = tl.dot(kept, d_v, d_acc, input_precision="ieee")
+        if call.ptr.d_q is not None or call.ptr.d_k is not None:
+            d_weights = weights * (d_product * (call.term.scale * cap_slope(call, product, C)))
+            d_total += tl.sum(d_weights, 1)
+            d_kept = dropped(call, seq, rows, keys, d_weights, False).to(v.dtype)
+            d_acc = tl.dot(d_kept, v, d_acc, input_precision="ieee")
+        sums = DualState(peak, sums.total * decay + tl.sum(weights, 1), acc, d_total, d_acc)
+    return sums
+
+
+@triton.jit
+def flash_jvp(
+    ptr: FlashPointers,
+    stride: FlashStrides,
+    size: Sizes,
+    term: Terms,
+    grid: FlashGrid,
+    C: tl.constexpr,
+) -> None:
+    call = Call(ptr, stride, size, term, grid)
+    b, kv_head, q_tile = find_tile(
+        call, ptr.cu_seqlens_q, stride.cu_seqlens_q, C.group, C.rows, True
+    )
+    seq = load_sequence(call, b)
+    if q_tile * C.rows >= seq.q_len * C.group:
+        return
+    rows, span = tile_rows(seq, kv_head, q_tile, C.block_m, C), keys_of_rows(call, seq, q_tile, C)
+
+    place = query_place(seq, rows)
+    q = load_tile(ptr.q, stride.q, place, C.q_vector, C.k.dim, C.k.block)
+    d_q = q
+    if ptr.d_q is not None:
+        d_q = load_tile(ptr.d_q, stride.d_q, place, C.d_q_vector, C.k.dim, C.k.block)
+    empty = empty_state(C.block_m, C.v.block)
+    sums = DualState(empty.peak, empty.total, empty.acc, empty.total, empty.acc)
+    if C.has_inner:
+        sums = _fold_keys(call, seq, rows, kv_head, q, d_q, sums, span, False, C)
+    sums = _fold_keys(call, seq, rows, kv_head, q, d_q, sums, span, True, C)
+    store_result(call, seq, rows, State(sums.peak, sums.total, sums.acc), C)
+
+    ones = tl.full([C.block_m, 1], 1.0, tl.float32)
+    inverse, _ = normalise(with_sinks(call, rows, State(sums.peak, sums.total, ones)))
+    d_lse = sums.d_total[:, None] * inverse
+    d_out = (sums.d_acc - d_lse * sums.acc) * inverse
+    store_tile(ptr.d_out, stride.d_out, place, d_out, rows.live, C.d_out_vector, C.v.dim)
+    tl.store(ptr.d_lse + lse_offsets(call, seq, rows, C)[:, None], d_lse, rows.live[:, None])

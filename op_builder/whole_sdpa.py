@@ -1,0 +1,79 @@
+"""Plain dense attention as one call of torch's SDPA, and when that is the fastest way."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Hashable
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
+
+from accel._context import GRADIENTS
+from accel._device import Device
+from accel._problem import Problem, Result, Spec
+from accel._quantized import parts_of
+from accel.kernels.sdpa import is_aligned
+from accel.op_builder import flash_kernels
+from accel.op_builder.backend import Plan
+
+# cuDNN takes tens of milliseconds to plan each new shape. A model with more than these has
+# lengths that vary, and would pay that at every step.
+MOST_CUDNN_SHAPES = 16
+_FEWEST_QUERIES = 128
+
+_cudnn_shapes: set[Hashable] = set()
+
+
+def _heads_first(problem: Problem) -> list[Tensor]:
+    return [parts_of(x)[0].transpose(1, 2) for x in (problem.q, problem.k, problem.v)]
+
+
+def _is_plain(problem: Problem, spec: Spec) -> bool:
+    return (
+        set(spec.features) <= {"scale", "causal", "align", GRADIENTS}
+        and (not problem.causal or problem.align == "top_left" or spec.queries == spec.slots)
+        and spec.queries >= _FEWEST_QUERIES
+        and min(spec.batch, spec.slots, spec.scale) > 0
+        and spec.head_dim == spec.value_dim <= flash_kernels.MAX_HEAD_DIM
+        and all(x.stride(-1) == 1 and (x.is_cpu or is_aligned(x)) for x in _heads_first(problem))
+    )
+
+
+def takes_cudnn(problem: Problem, spec: Spec, device: Device) -> bool:
+    """Whether the table says that cuDNN is faster, and it will take the call."""
+    if device.vendor != "cuda" or spec.dtype.itemsize != 2 or not _is_plain(problem, spec):
+        return False
+    if not dict(flash_kernels.row_of(flash_kernels.FORWARD, spec, device).config.options).get(
+        "cudnn"
+    ):
+        return False
+    if spec.uses(GRADIENTS) and torch.are_deterministic_algorithms_enabled():
+        return False
+    tensors = _heads_first(problem)
+    call = torch.backends.cuda.SDPAParams(*tensors, None, 0.0, problem.causal, spec.group > 1)
+    if not torch.backends.cuda.can_use_cudnn_attention(call):
+        return False
+    shape = spec, *(x.stride() for x in tensors)
+    if len(_cudnn_shapes) < MOST_CUDNN_SHAPES:
+        _cudnn_shapes.add(shape)
+    return shape in _cudnn_shapes
+
+
+def plan(name: str, problem: Problem, spec: Spec, device: Device) -> Plan | None:
+    if takes_cudnn(problem, spec, device):
+        return Plan(name, functools.partial(_attend, spec=spec, cudnn=True), notes=["cuDNN"])
+    if device.vendor == "cpu" and spec.group == 1 and _is_plain(problem, spec):
+        return Plan(name, functools.partial(_attend, spec=spec, cudnn=False))
+    return None
+
+
+def _attend(problem: Problem, spec: Spec, cudnn: bool) -> Result:
+    q, k, v = _heads_first(problem)
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION) if cudnn else contextlib.nullcontext():
+        out = scaled_dot_product_attention(
+            q, k, v, is_causal=problem.causal, scale=spec.scale, enable_gqa=spec.group > 1
+        )
+    return out.transpose(1, 2).contiguous(), None
