@@ -1,5 +1,6 @@
 """A hardware abstraction layer for PyTorch, with fast attention on whatever device is at hand."""
 
+from accel import distributed
 from accel._accelerator import Accelerator
 from accel._functional import attention, explain, merge
 from accel._get_accelerator import get_accelerator
@@ -25,6 +26,7 @@ __all__ = [
     "SplitKAttentionBuilder",
     "append_kv",
     "attention",
+    "distributed",
     "empty_kv",
     "explain",
     "get_accelerator",

@@ -125,7 +125,7 @@ def _both(attend: Attend, tensors: Sequence[Tensor], upstream: Tensor) -> Sequen
 
 def _dual(attend: Attend, primals: Sequence[Tensor], tangents: Sequence[Tensor]) -> Sequence[Any]:
     with forward_ad.dual_level():
-        return forward_ad.unpack_dual(attend(*map(forward_ad.make_dual, primals, tangents)))
+        return tuple(forward_ad.unpack_dual(attend(*map(forward_ad.make_dual, primals, tangents))))
 
 
 def _peak_mib(call: Callable[[], object]) -> int:

@@ -87,8 +87,9 @@ class Grid(NamedTuple):
 
 # A derivative is a gradient in the backward pass, and a tangent in the forward one.
 DERIVATIVES = ("d_q", "d_k", "d_v", "d_out", "d_bias")
-FlashStrides = namedtuple("FlashStrides", (*Strides._fields, *DERIVATIVES))  # type: ignore[misc]
-FlashPointers = namedtuple(  # type: ignore[misc]
+_named_tuple: Any = namedtuple  # The type checker cannot follow computed fields.
+FlashStrides: Any = _named_tuple("FlashStrides", (*Strides._fields, *DERIVATIVES))
+FlashPointers: Any = _named_tuple(
     "FlashPointers", (*FlashStrides._fields, "out", "lse", "d_lse", "row_terms", "seed")
 )
 

@@ -60,13 +60,13 @@ class Flash:
         whole = replace(config, block_k=WHOLE_HEAD)
         tiles = lowering.tiles_of(problem, spec, views, rows, whole, device)
         is_plain = tiles.k.is_plain and tiles.v.is_plain
+        vectors = {f"{x}_vector": views[x].vector if views[x] else 1 for x in DERIVATIVES[:4]}
         variant = FlashVariant(
-            **vars(tiles),
+            **vars(tiles) | vectors,
             has_inner=not spec.uses("bias", "draft_mask"),
             defers_scale=is_plain
             and spec.scale > 0
             and not spec.uses("softcap", "alibi_slopes", "bias"),
-            **{f"{x}_vector": views[x].vector if views[x] else 1 for x in DERIVATIVES[:4]},
         )
 
         if name == "flash_backward_kv":

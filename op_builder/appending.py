@@ -77,9 +77,10 @@ def _differentiable(call: Append) -> list[Tensor | None]:
 
 
 def _why_not(call: Append) -> list[str]:
-    reasons = kernel_choice.unsupported(append_tensors(call), (call.k, call.rotary_cos))
-    if GRADIENTS not in context_needs(_differentiable(call)):
-        reasons = [reason for reason in reasons if GRADIENTS not in reason]
+    needs = [need for need in context_needs(append_tensors(call)) if need != GRADIENTS]
+    reasons = kernel_choice.unsupported(
+        [*needs, *context_needs(_differentiable(call))], (call.k, call.rotary_cos)
+    )
     if max(call.k.shape[-1], 0 if call.v is None else call.v.shape[-1]) > MAX_HEAD_DIM:
         reasons.append(f"does not support head sizes over {MAX_HEAD_DIM}")
     if max(capacity_of(call), call.k.shape[:-2].numel()) >= MAX_LENGTH:

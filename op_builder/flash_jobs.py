@@ -29,13 +29,16 @@ def sample_extras(name: str, problem: Problem) -> Extras:
     (out, lse), (d_out, d_lse) = (flash_kernels.new_results(problem) for _ in range(2))
     d_q, d_k, d_v = (None,) * 3 if name == FORWARD else flash_kernels.new_gradients(problem)
     results, terms = {"out": out, "lse": lse}, {"d_out": d_out, "row_terms": lse.repeat(2, 1, 1)}
-    extras = {
+    extras: dict[str, Any] = {
         FORWARD: results,
         BACKWARD_Q: results | terms | {"d_q": d_q},
         BACKWARD_KV: terms | {"d_k": d_k, "d_v": d_v},
         JVP: results | {"d_out": d_out, "d_lse": d_lse, "d_q": d_q, "d_k": d_k, "d_v": d_v},
-    }[name]
-    return {**extras, "seed": out.new_zeros((), dtype=torch.int64) if problem.dropout_p else None}
+    }
+    return {
+        **extras[name],
+        "seed": out.new_zeros((), dtype=torch.int64) if problem.dropout_p else None,
+    }
 
 
 def packed_with_dropout(problem: Problem) -> Problem:

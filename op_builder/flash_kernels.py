@@ -56,10 +56,10 @@ def fitted(
 def _launch(name: str, problem: Problem, extras: Extras) -> None:
     every = (*problem.tensors, *extras.values())
     tensors = [t for t in every if t is not None]
-    options = problem._replace(window=problem.window and tuple(problem.window))[TENSOR_COUNT:]
+    options = [tuple(x) if isinstance(x, list) else x for x in problem[TENSOR_COUNT:]]
     kind = (
         name, *extras, *[t if t is None else t.data_ptr() & 15 for t in every],
-        parts_of(problem.k)[2], parts_of(problem.v)[2], options,
+        parts_of(problem.k)[2], parts_of(problem.v)[2], *options,
     )  # fmt: skip
     run = LAUNCHES.find(kind, tensors)
     if run is None:

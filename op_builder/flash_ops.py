@@ -36,8 +36,8 @@ def attend_duals(problem: Problem) -> Result:
     (q, d_q), (k, d_k), (v, d_v) = (
         forward_ad.unpack_dual(x) if isinstance(x, Tensor) else (x, None) for x in problem[:3]
     )
-    primal = problem._replace(q=q, k=k, v=v)
-    results = _Dual.apply(d_q, d_k, d_v, new_seed(problem), *flatten(primal))
+    primal = Problem._make([q, k, v, *problem[3:]])
+    results = _Dual.apply(d_q, d_k, d_v, new_seed(problem), *flatten(primal))  # type: ignore[no-untyped-call]
     out, lse = results[:2]
     if len(results) > 2:
         out, lse = map(forward_ad.make_dual, results[:2], results[2:])

@@ -7,7 +7,6 @@ from typing import TypeVar
 
 from torch import Tensor
 
-from accel._context import context_needs
 from accel._device import Device
 from accel.op_builder import triton_support
 from accel.op_builder.backend import announce_fallback, refusal, requested_backend
@@ -37,9 +36,9 @@ def bind_kernel(
     return None
 
 
-def unsupported(tensors: Sequence[Tensor | None], floats: Sequence[Tensor | None]) -> list[str]:
-    """What a kernel would drop of the context of `tensors`, or could not compute in."""
-    reasons = [f"does not support {need}" for need in context_needs(tensors)]
+def unsupported(needs: Sequence[str], floats: Sequence[Tensor | None]) -> list[str]:
+    """The reasons to refuse `needs` that a kernel would drop, and floats that it cannot take."""
+    reasons = [f"does not support {need}" for need in needs]
     for tensor in floats:
         reasons += [] if tensor is None else triton_support.unsupported_dtype(tensor.dtype)
     return list(dict.fromkeys(reasons))

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from accel._checks import FLOATS, check_shape, check_tensor
+from accel._context import GRADIENTS, context_needs
 from accel._device import describe
 from accel.kernels import reference
 from accel.op_builder.kernel_choice import bind_kernel, unsupported
@@ -37,17 +39,40 @@ def merge(outs: Partials, lses: Partials, backend: str | None) -> tuple[Tensor, 
 
     device = describe(outs.device)
     run = bind_kernel(backend, device, lambda: _why_not(outs, lses), lambda: _bind(outs, lses))
-    return reference.merge(outs, lses) if run is None else run((outs, lses))
+    if run is None:
+        return reference.merge(outs, lses)
+    if not context_needs((outs, lses)):
+        return run((outs, lses))
+    result: Pair = _Merge.apply(run, outs, lses)  # type: ignore[no-untyped-call]
+    return result
 
 
-def _bind(outs: Tensor, lses: Tensor) -> Callable[[Pair], Pair]:
+class _Merge(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, run: Callable[[Pair], Pair], outs: Tensor, lses: Tensor) -> Pair:
+        merged = run((outs, lses))
+        ctx.save_for_backward(outs, lses, *merged)
+        return merged
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        outs, lses, *merged = ctx.saved_tensors
+        if context_needs((outs, lses, *gradients)):  # A second derivative, which torch can form.
+            return None, *torch.func.vjp(reference.merge, outs, lses)[1](gradients)
+        return None, *_bind(outs, lses, backward=True)((outs, lses, *merged, *gradients))
+
+
+def _bind(
+    outs: Tensor, lses: Tensor, *, backward: bool = False
+) -> Callable[[Sequence[Tensor]], Pair]:
     from accel.kernels import merge as kernel
 
-    return kernel.bind(outs, lses)
+    return kernel.bind(outs, lses, backward=backward)
 
 
 def _why_not(outs: Tensor, lses: Tensor) -> list[str]:
-    reasons = unsupported((outs, lses), (outs, lses))
+    needs = [need for need in context_needs((outs, lses)) if need != GRADIENTS]
+    reasons = unsupported(needs, (outs, lses))
     if outs.shape[-1] > _MAX_DIM:
         reasons.append(f"does not support head sizes over {_MAX_DIM}")
     return reasons

@@ -60,10 +60,10 @@ def _compile_attention(
     return launch.kernel.binary(device, META)
 
 
-def _compile_merge(dtype: torch.dtype, dim: int, device: Device) -> Any:
+def _compile_merge(dtype: torch.dtype, dim: int, backward: bool, device: Device) -> Any:
     from accel.kernels import merge
 
-    return merge.declare(dtype, torch.float32, dim).binary(device, META)
+    return merge.declare(dtype, torch.float32, dim, backward=backward).binary(device, META)
 
 
 def attention_job(workload: Workload, dress: Dress = as_given, config: Config | None = None) -> Job:
@@ -74,9 +74,9 @@ def attention_job(workload: Workload, dress: Dress = as_given, config: Config | 
     return Job(label, partial(_compile_attention, workload, dress, config))
 
 
-def _merge_job(dtype: torch.dtype, dim: int) -> Job:
+def _merge_job(dtype: torch.dtype, dim: int, *, backward: bool = False) -> Job:
     label = f"merge, heads of {dim}, {str(dtype).removeprefix('torch.')}"
-    return Job(label, partial(_compile_merge, dtype, dim))
+    return Job(label + ", backward" * backward, partial(_compile_merge, dtype, dim, backward))
 
 
 def for_models(models: Sequence[Workload]) -> list[Job]:
@@ -123,4 +123,8 @@ def coverage_cases() -> list[tuple[Workload, Dress]]:
 
 def for_coverage() -> list[Job]:
     attention = [attention_job(*case) for case in coverage_cases()]
-    return [_merge_job(torch.bfloat16, 128), *attention, _merge_job(torch.float32, 72)]
+    return [
+        _merge_job(torch.bfloat16, 128),
+        *attention,
+        *(_merge_job(torch.float32, 72, backward=x) for x in (False, True)),
+    ]

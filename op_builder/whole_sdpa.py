@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Hashable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -53,7 +54,8 @@ def takes_cudnn(problem: Problem, spec: Spec, device: Device) -> bool:
     if spec.uses(GRADIENTS) and torch.are_deterministic_algorithms_enabled():
         return False
     tensors = _heads_first(problem)
-    call = torch.backends.cuda.SDPAParams(*tensors, None, 0.0, problem.causal, spec.group > 1)
+    describe_call: Any = torch.backends.cuda.SDPAParams  # Its stub has no arguments.
+    call = describe_call(*tensors, None, 0.0, problem.causal, spec.group > 1)
     if not torch.backends.cuda.can_use_cudnn_attention(call):
         return False
     shape = spec, *(x.stride() for x in tensors)

@@ -9,6 +9,7 @@ from torch.autograd import forward_ad
 import accel
 from accel._problem import Problem
 from accel.op_builder.op_schema import flatten
+from examples import meanflow
 from tests import oracle
 from tests.caches import in_kind
 from tests.harness import (
@@ -318,3 +319,40 @@ def test_memory_is_linear_in_the_length():
         return runtime.max_memory_allocated() - before
 
     assert peak(40960) < 11 * peak(4096)
+
+
+def test_meanflow_trains_as_with_plain_attention():
+    ours, plain = (meanflow.train(x, steps=5, batch=2) for x in (attend, meanflow.plain_attention))
+    assert ours == pytest.approx(plain, rel=1e-4)
+
+
+def test_training_through_partial_attention_and_merge():
+    q, k, v = tensors = [x.requires_grad_() for x in qkv(queries=5)]
+    lens, upstream = ints([0, 9]), randn(2, 4, 5)
+    parts = [
+        attend(q, k[:, 9:], v[:, 9:], return_lse=True),
+        attend(q, k[:, :9], v[:, :9], kv_lens=lens, return_lse=True),
+    ]
+    results = (
+        accel.merge(*map(list, zip(*parts, strict=True)), backend="triton"),
+        oracle.attention(*tensors, kv_starts=9 - lens),
+    )
+    assert_derivatives_match(
+        *(
+            torch.autograd.grad(out.square().sum() + (lse * upstream).sum(), tensors)
+            for out, lse in results
+        )
+    )
+
+
+def test_merge_has_first_and_second_derivatives_beside_empty_parts():
+    outs, lses = randn(3, 2, 5, 2, 24), randn(3, 2, 2, 5)
+    outs[0, 0], lses[0, 0], lses[:, 1, 0] = NAN, -torch.inf, -torch.inf
+    leaves, results = (outs.requires_grad_(), lses.requires_grad_()), []
+    for backend in ("triton", "reference"):
+        out, lse = accel.merge(outs, lses, backend=backend)
+        loss = out.square().sum() + lse[0].square().sum()
+        first = torch.autograd.grad(loss, leaves, retain_graph=True)
+        again = torch.autograd.grad(loss, leaves, create_graph=True)
+        results.append([*first, *torch.autograd.grad(again[1].square().sum(), leaves)])
+    assert_derivatives_match(*results)

@@ -80,6 +80,7 @@ LAYERS = [
     ("op_builder",),
     ("_accelerator", "_cpu", "_get_accelerator"),
     ("_functional", "_kv_cache"),
+    ("distributed",),
     ("__init__",),
     ("_cli", "__main__"),
 ]
