@@ -68,6 +68,8 @@ def decode_attention(
         options = {name: x for name, x in options.items() if name not in _FOR_NEWEST_RANK}
 
     out, lse = _functional.attention(q, k, v, return_lse=True, **options)
+    if out.numel() == 0:
+        return (out, lse) if return_lse else out
     # As bytes, so that two dtypes travel together. Padding keeps every rank's LSE aligned.
     padding = out.new_zeros(-out.nbytes % lse.element_size(), dtype=torch.uint8)
     own = torch.cat([lse.flatten().view(torch.uint8), out.flatten().view(torch.uint8), padding])
@@ -108,13 +110,12 @@ def attention(
     lengths = [check_count("lengths", length, 0) for length in lengths]
     if len(lengths) != ranks or lengths[rank] != k.shape[1]:
         raise ValueError(
-            f"lengths: expected {ranks} of them, with k's {k.shape[1]} for rank {rank}, got {lengths}"
+            f"lengths: expected {ranks} of them, with {k.shape[1]} for rank {rank}, got {lengths}"
         )
 
-    every = _AllGather.apply(torch.cat([k, v], -1).transpose(0, 1), lengths, group).transpose(0, 1)
-    if options.get(
-        "causal"
-    ):  # This rank's queries are then the last, as the mask's alignment has it.
+    own = torch.cat([k, v], -1).transpose(0, 1)
+    every = _AllGather.apply(own, lengths, group).transpose(0, 1)  # type: ignore[no-untyped-call]
+    if options.get("causal"):  # Its own keys are then the last, as the mask's alignment expects.
         every = every[:, : sum(lengths[: rank + 1])]
     return _functional.attention(q, *every.split([k.shape[-1], v.shape[-1]], -1), **options)
 

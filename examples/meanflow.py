@@ -51,6 +51,7 @@ def circles(batch: int) -> Tensor:
 
 def meanflow_loss(model: Velocity, x: Tensor) -> Tensor:
     r, t = torch.rand(2, len(x), 1, 1).sort(0).values
+    r = torch.where(torch.rand_like(r) < 0.75, t, r)  # Mostly plain flow matching, as in the paper.
     flow = torch.randn_like(x) - x
     u, du_dt, *_ = torch.func.jvp(model, (x + t * flow, r, t), (flow, r * 0, torch.ones_like(t)))
     return nn.functional.mse_loss(u, (flow - (t - r) * du_dt).detach())

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -60,7 +61,9 @@ class Flash:
         whole = replace(config, block_k=WHOLE_HEAD)
         tiles = lowering.tiles_of(problem, spec, views, rows, whole, device)
         is_plain = tiles.k.is_plain and tiles.v.is_plain
-        vectors = {f"{x}_vector": views[x].vector if views[x] else 1 for x in DERIVATIVES[:4]}
+        vectors: dict[str, Any] = {
+            f"{x}_vector": views[x].vector if views[x] else 1 for x in DERIVATIVES[:4]
+        }
         variant = FlashVariant(
             **vars(tiles) | vectors,
             has_inner=not spec.uses("bias", "draft_mask"),

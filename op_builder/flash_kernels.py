@@ -53,7 +53,7 @@ def fitted(
     )
 
 
-def _launch(name: str, problem: Problem, extras: Extras) -> None:
+def launch(name: str, problem: Problem, extras: Extras) -> None:
     every = (*problem.tensors, *extras.values())
     tensors = [t for t in every if t is not None]
     options = [tuple(x) if isinstance(x, list) else x for x in problem[TENSOR_COUNT:]]
@@ -82,7 +82,7 @@ def new_results(problem: Problem, device: torch.device | None = None) -> tuple[T
 
 def forward(problem: Problem, seed: Tensor | None) -> tuple[Tensor, Tensor]:
     out, lse = new_results(problem)
-    _launch(FORWARD, problem, {"out": out, "lse": lse, "seed": seed})
+    launch(FORWARD, problem, {"out": out, "lse": lse, "seed": seed})
     return out, lse
 
 
@@ -92,7 +92,7 @@ def jvp(
     """The output and the LSE, and their tangents given those of q, k and v."""
     results = *new_results(problem), *new_results(problem)
     names = "out", "lse", "d_out", "d_lse", "d_q", "d_k", "d_v", "seed"
-    _launch(JVP, problem, dict(zip(names, (*results, *tangents, seed), strict=True)))
+    launch(JVP, problem, dict(zip(names, (*results, *tangents, seed), strict=True)))
     return results
 
 
@@ -123,8 +123,8 @@ def backward(
 
     shared = {"d_out": d_out, "row_terms": row_terms, "seed": seed}
     own = {"out": out, "lse": lse, "d_lse": d_lse if d_lse is None else d_lse.contiguous()}
-    _launch(BACKWARD_Q, problem, shared | own | {"d_q": d_q, "d_bias": d_bias})
-    _launch(BACKWARD_KV, problem, shared | {"d_k": d_k, "d_v": d_v})
+    launch(BACKWARD_Q, problem, shared | own | {"d_q": d_q, "d_bias": d_bias})
+    launch(BACKWARD_KV, problem, shared | {"d_k": d_k, "d_v": d_v})
 
     d_sinks = None
     if d_bias is not None and problem.bias is not None:

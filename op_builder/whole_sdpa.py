@@ -43,6 +43,15 @@ def _is_plain(problem: Problem, spec: Spec) -> bool:
     )
 
 
+def cudnn_can_serve(problem: Problem) -> bool:
+    if not problem.q.is_cuda or torch.version.hip:
+        return False
+    q, k, v = _heads_first(problem)
+    describe_call: Any = torch.backends.cuda.SDPAParams  # Its stub has no arguments.
+    call = describe_call(q, k, v, None, 0.0, problem.causal, q.shape[1] != k.shape[1])
+    return torch.backends.cuda.can_use_cudnn_attention(call)
+
+
 def takes_cudnn(problem: Problem, spec: Spec, device: Device) -> bool:
     """Whether the table says that cuDNN is faster, and it will take the call."""
     if device.vendor != "cuda" or spec.dtype.itemsize != 2 or not _is_plain(problem, spec):
@@ -53,12 +62,9 @@ def takes_cudnn(problem: Problem, spec: Spec, device: Device) -> bool:
         return False
     if spec.uses(GRADIENTS) and torch.are_deterministic_algorithms_enabled():
         return False
-    tensors = _heads_first(problem)
-    describe_call: Any = torch.backends.cuda.SDPAParams  # Its stub has no arguments.
-    call = describe_call(*tensors, None, 0.0, problem.causal, spec.group > 1)
-    if not torch.backends.cuda.can_use_cudnn_attention(call):
+    if not cudnn_can_serve(problem):
         return False
-    shape = spec, *(x.stride() for x in tensors)
+    shape = spec, *(x.stride() for x in _heads_first(problem))
     if len(_cudnn_shapes) < MOST_CUDNN_SHAPES:
         _cudnn_shapes.add(shape)
     return shape in _cudnn_shapes
@@ -66,13 +72,13 @@ def takes_cudnn(problem: Problem, spec: Spec, device: Device) -> bool:
 
 def plan(name: str, problem: Problem, spec: Spec, device: Device) -> Plan | None:
     if takes_cudnn(problem, spec, device):
-        return Plan(name, functools.partial(_attend, spec=spec, cudnn=True), notes=["cuDNN"])
+        return Plan(name, functools.partial(attend, spec=spec, cudnn=True), notes=["cuDNN"])
     if device.vendor == "cpu" and spec.group == 1 and _is_plain(problem, spec):
-        return Plan(name, functools.partial(_attend, spec=spec, cudnn=False))
+        return Plan(name, functools.partial(attend, spec=spec, cudnn=False))
     return None
 
 
-def _attend(problem: Problem, spec: Spec, cudnn: bool) -> Result:
+def attend(problem: Problem, spec: Spec, cudnn: bool) -> Result:
     q, k, v = _heads_first(problem)
     with sdpa_kernel(SDPBackend.CUDNN_ATTENTION) if cudnn else contextlib.nullcontext():
         out = scaled_dot_product_attention(

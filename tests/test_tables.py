@@ -121,3 +121,10 @@ def test_measured_rows_lie_in_the_table_of_the_card_that_they_were_measured_on()
         target = TARGETS[path.name.partition("-")[0]]
         names = {row.measured[0] for row in table.read(path, target.vendor, "")}
         assert {user_table(replace(target, name=name)).name for name in names} == {path.name}
+
+
+@pytest.mark.parametrize("arch", TARGETS)
+def test_every_target_has_a_row_for_every_class_of_the_other_ops(arch):
+    for op, classes in table.SHAPES.items():
+        for values in itertools.product(*classes.values()):
+            assert shipped_row(TARGETS[arch], op, tuple(zip(classes, values, strict=True))).op == op

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from accel._cli import main, search, tune
+from accel._cli import flash_search, main, search, tune
 from accel._device import TARGETS
 from accel._tuning import table
 from accel._tuning.config import Config
@@ -42,6 +42,7 @@ def bench(tmp_path, monkeypatch):
     monkeypatch.setenv("ACCEL_TUNING_DIR", str(tmp_path))
     monkeypatch.setattr(tune, "Workload", workload)
     monkeypatch.setattr(tune, "_STANDARD", ((16, 1),))
+    monkeypatch.setattr(tune, "_STANDARD_QUANTISED", ())
     monkeypatch.setattr(tune, "describe", lambda _: CARD)
     monkeypatch.setattr(tune, "candidates", lambda *_: [SLOW, FAST])
     monkeypatch.setattr(tune.triton_support, "cannot_compile", lambda _: [])
@@ -118,3 +119,23 @@ def test_a_folder_that_cannot_be_written_is_reported_first(bench, tmp_path, monk
     assert main(ARGUMENTS) == 2
     assert "set ACCEL_TUNING_DIR" in capsys.readouterr().err
     assert bench.config is None
+
+
+def test_each_flash_kernel_gets_its_fastest_right_setting(bench, monkeypatch, capsys):
+    from accel.kernels.flash_launch import Flash
+
+    broken, bind = Config(32, 32, 4, 1, 1), Flash.bind
+
+    def watched_bind(launch):
+        bench.config = launch.config
+        return (lambda _: None) if launch.config == broken else bind(launch)
+
+    monkeypatch.setattr(Flash, "bind", watched_bind)
+    monkeypatch.setattr(tune, "flash_candidates", lambda *_: [SLOW, FAST, broken])
+    monkeypatch.setattr(flash_search, "device_microseconds", lambda *_: 1 + (bench.config == SLOW))
+    monkeypatch.setattr(flash_search.whole_sdpa, "cudnn_can_serve", lambda _: False)
+    model = ["--heads", "1", "--head-dim", "16", "--dtype", "fp16"]
+    assert main([*ARGUMENTS, "flash_attn", *model]) == 0
+    assert {row.op: row.config for row in saved()} == dict.fromkeys(tune.flash_jobs.KERNELS, FAST)
+    assert capsys.readouterr().err.count("gave a wrong result") == 4
+    assert main([*ARGUMENTS, "flash_attn", "--page-size", "16"]) == 2

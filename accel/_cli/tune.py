@@ -4,29 +4,33 @@ from __future__ import annotations
 
 import argparse
 import concurrent.futures
+import functools
 import itertools
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 import torch
 from tqdm import tqdm
 
 from accel._cli import flags, pool
-from accel._cli.search import Search
+from accel._cli.flash_search import FlashSearch
+from accel._cli.search import Race, Search
 from accel._device import Device, describe
 from accel._tuning import table
 from accel._tuning.candidates import candidates
 from accel._tuning.config import Config
+from accel._tuning.flash_candidates import flash_candidates
 from accel._tuning.lookup import find_row, user_table
 from accel._tuning.table import Row, Shape
 from accel._validate import validate
-from accel._workload import Workload
-from accel.op_builder import triton_support
+from accel._workload import Workload, without_lengths
+from accel.op_builder import flash_jobs, flash_kernels, triton_support
 from accel.op_builder.backends import TRITON
+from accel.op_builder.builder import Job
 from accel.op_builder.splitk_jobs import attention_job
 from accel.op_builder.triton_backend import OP, shape_of
 
@@ -36,10 +40,24 @@ _BATCHES = ((4096,) * 16, (8192,), (512,) * 128, (16384, *range(100, 3100, 100))
 _STANDARD = ((128, 1), (64, 1), (256, 1), (128, 8), (128, 16), (64, 8), (64, 16), (256, 8))
 _STANDARD_QUANTISED = ((128, 1), (64, 1), (256, 1), (128, 8))
 
+_TRAINING_LENGTH = 4096
+
 Compiles = Mapping[Config, concurrent.futures.Future[str | None]]
 
 
+class _Contest(NamedTuple):
+    """For one row of the table."""
+
+    op: str
+    shape: Shape
+    jobs: Mapping[Config, Job]
+    start: Callable[[Device, torch.device], Race]
+
+
 def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "op", nargs="?", default=OP, choices=(OP, "flash_attn"), help=f"default: {OP}"
+    )
     parser.add_argument("--budget", type=flags.positive, default=180, help="seconds (default: 180)")
     parser.add_argument("--jobs", type=flags.positive, help="compilers to run at once")
     flags.add_device(parser)
@@ -56,19 +74,42 @@ def _standard_models() -> list[Workload]:
     ]
 
 
-def _classes(arguments: argparse.Namespace, facts: Device) -> dict[Shape, list[Workload]]:
-    if bool(arguments.batch) != bool(arguments.keys):
-        raise ValueError("--batch, --keys: expected both or neither")
+def _splitk_contests(arguments: argparse.Namespace, facts: Device) -> Iterator[_Contest]:
     batches = [(arguments.keys,) * arguments.batch] if arguments.batch else _BATCHES
     models = [flags.workload(arguments, ())] if flags.has_model(arguments) else _standard_models()
-    classes = {}
     for model in models:
         workloads = [replace(model, lens=lens) for lens in batches]
         spec = validate(workloads[0].problem("meta"))
         if reasons := TRITON.why_not(spec, facts):
             raise ValueError(f"Triton cannot serve {workloads[0]}: {'; '.join(reasons)}")
-        classes[shape_of(spec)] = workloads
-    return classes
+        shape = shape_of(spec)
+        current = replace(find_row(facts, OP, shape).config, programs_per_unit=2)
+        jobs = {
+            x: attention_job(workloads[0], config=x) for x in [*candidates(facts, shape), current]
+        }
+        yield _Contest(OP, shape, jobs, functools.partial(Search, workloads))
+
+
+def _flash_contests(arguments: argparse.Namespace, facts: Device) -> Iterator[_Contest]:
+    for flag in ("queries", "page_size", "cache", "mla"):
+        if getattr(arguments, flag):
+            raise ValueError(
+                f"--{flag.replace('_', '-')}: flash_attn is tuned on dense self-attention"
+            )
+    length = arguments.keys or _TRAINING_LENGTH
+    models = [flags.workload(arguments, ())]
+    if not flags.has_model(arguments):
+        models = [Workload((), 32, 32, head_dim) for head_dim in (128, 64, 256)]
+    for model, kernel in itertools.product(models, flash_jobs.KERNELS):
+        if model.head_dim > flash_kernels.MAX_HEAD_DIM:
+            raise ValueError(
+                f"--head-dim: expected at most {flash_kernels.MAX_HEAD_DIM}, got {model.head_dim}"
+            )
+        workload = replace(model, lens=(length,) * (arguments.batch or 1), queries=length)
+        shape = flash_kernels.shape_of(validate(workload.problem("meta")))
+        configs = flash_candidates(facts, kernel, dict(shape)["head_dim"])
+        jobs = {x: flash_jobs.kernel_job((kernel, workload, without_lengths), x) for x in configs}
+        yield _Contest(kernel, shape, jobs, functools.partial(FlashSearch, kernel, [workload]))
 
 
 def _saved_rows(path: Path, facts: Device) -> list[Row]:
@@ -105,35 +146,32 @@ def run(arguments: argparse.Namespace) -> int:
         raise ValueError(f"cannot tune on {facts}: {'; '.join(reasons)}")
     import triton
 
-    classes, path = _classes(arguments, facts), user_table(facts)
+    if bool(arguments.batch) != bool(arguments.keys):
+        raise ValueError("--batch, --keys: expected both or neither")
+    find_contests = _splitk_contests if arguments.op == OP else _flash_contests
+    contests, path = list(find_contests(arguments, facts)), user_table(facts)
     _saved_rows(path, facts)  # Better to fail now than after the first search.
     table.check_writable(path)
 
     saved, status = 0, 0
     with pool.compilers(arguments.jobs or max(1, pool.default_workers() - 1)) as compilers:
-        compiles: dict[Shape, Compiles] = {}
-        for shape, workloads in classes.items():
-            current = replace(find_row(facts, OP, shape).config, programs_per_unit=2)
-            compiles[shape] = {
-                config: compilers.submit(
-                    pool.compile_job, attention_job(workloads[0], config=config), facts
-                )
-                for config in dict.fromkeys([*candidates(facts, shape), current])
-            }
-        total = sum(map(len, compiles.values()))
+        compiles = [
+            {x: compilers.submit(pool.compile_job, job, facts) for x, job in contest.jobs.items()}
+            for contest in contests
+        ]
         try:
-            with tqdm(total=total, unit="setting", disable=None) as progress:
-                for shape, workloads in classes.items():
-                    search = Search(workloads, facts, device)
-                    best = search.best(_compiled(compiles[shape], deadline, progress), deadline)
+            with tqdm(total=sum(map(len, compiles)), unit="setting", disable=None) as progress:
+                for (op, shape, _, start), pending in zip(contests, compiles, strict=True):
+                    search = start(facts, device)
+                    best = search.best(_compiled(pending, deadline, progress), deadline)
                     for config in search.wrong:
                         progress.write(f"{config} gave a wrong result", file=sys.stderr)
                     del search  # Its caches, before the next are made.
                     if best is not None:
-                        _save(path, facts, Row(OP, shape, best, (facts.name, triton.__version__)))
+                        _save(path, facts, Row(op, shape, best, (facts.name, triton.__version__)))
                         saved += 1
                     label = ", ".join(f"{key}={value}" for key, value in shape)
-                    progress.write(f"{label}: {best or 'no setting was usable'}")
+                    progress.write(f"{op}, {label}: {best or 'no setting was usable'}")
         except (TimeoutError, concurrent.futures.TimeoutError):
             print(f"Stopped at the budget of {arguments.budget} s.")
         except concurrent.futures.BrokenExecutor:
@@ -144,5 +182,5 @@ def run(arguments: argparse.Namespace) -> int:
             status = 1
         except KeyboardInterrupt:
             status = 130
-    print(f"Saved {saved} of {len(classes)} rows to {path}")
+    print(f"Saved {saved} of {len(contests)} rows to {path}")
     return status or int(saved == 0)
