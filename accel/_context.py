@@ -33,6 +33,23 @@ def has_tangents(tensors: Sequence[torch.Tensor | None]) -> bool:
     return any(t is not None and forward_ad.unpack_dual(t).tangent is not None for t in tensors)
 
 
+def is_watched() -> bool:
+    """Whether a tracer or a dispatch mode is looking, which sees only ops and not launches."""
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
+def are_plain(gradients: Sequence[torch.Tensor | None]) -> bool:
+    """Whether a backward pass may hand these to a kernel, and nothing will differentiate that."""
+    is_batched = any(x is not None and _functorch.is_legacy_batchedtensor(x) for x in gradients)
+    return not (is_batched or torch.is_grad_enabled() or is_watched() or context_needs(gradients))
+
+
+def refuse_tangents() -> None:
+    """For a custom op, which would drop them."""
+    if in_dual_level():
+        raise RuntimeError("an exported accel.attention has no forward derivative; call it eagerly")
+
+
 def _is_one_jvp() -> bool:
     if torch.compiler.is_compiling():  # It would differentiate a custom op's forward, to zero.
         return False

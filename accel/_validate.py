@@ -225,7 +225,10 @@ def _features(problem: Problem) -> tuple[str, ...]:
     if encoding_of(problem.k) is not None or encoding_of(problem.v) is not None:
         used.append(QUANTIZED)
     needs = context_needs(tensors_of(problem))
-    if GRADIENTS in needs and GRADIENTS in context_needs([problem.alibi_slopes]):
+    slopes = problem.alibi_slopes
+    # A checkpoint's two passes must drop the same weights, so grad mode must not part them.
+    is_learnt = "dropout_p" in used and slopes is not None and slopes.requires_grad
+    if is_learnt or (GRADIENTS in needs and GRADIENTS in context_needs([slopes])):
         used.append(SLOPE_GRADIENTS)
     if TANGENTS in needs and has_tangents([problem.bias, problem.alibi_slopes, problem.sinks]):
         used.append(TERM_TANGENTS)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from accel import _functional
 from accel._checks import FLOATS, check_count, check_shape, check_tensor
-from accel._context import context_needs
+from accel._context import GRADIENTS, autocast, context_needs
 from accel._get_accelerator import get_accelerator
 from accel._quantized import Cache
 
@@ -26,6 +26,19 @@ _CONTEXT_OPTIONS = (
     "causal", "window", "alibi_slopes", "scale", "softcap", "sinks", "dropout_p", "return_lse",
     "backend",
 )  # fmt: skip
+
+
+def _collective(*names: str) -> Any:
+    """Newer releases of torch have renamed these."""
+    return next(getattr(dist, name) for name in names if hasattr(dist, name))
+
+
+def _all_gather(every: Tensor, own: Tensor, group: dist.ProcessGroup | None) -> None:
+    _collective("all_gather_single", "all_gather_into_tensor")(every, own, group=group)
+
+
+def _reduce_scatter(own: Tensor, every: Tensor, group: dist.ProcessGroup | None) -> None:
+    _collective("reduce_scatter_single", "reduce_scatter_tensor")(own, every, group=group)
 
 
 def init_process_group(**options: Any) -> None:
@@ -74,7 +87,7 @@ def decode_attention(
     padding = out.new_zeros(-out.nbytes % lse.element_size(), dtype=torch.uint8)
     own = torch.cat([lse.flatten().view(torch.uint8), out.flatten().view(torch.uint8), padding])
     every = own.new_empty(ranks, len(own))
-    dist.all_gather_into_tensor(every.view(-1), own, group)
+    _all_gather(every.view(-1), own, group)
     lses = every[:, : lse.nbytes].view(lse.dtype).reshape(ranks, *lse.shape)
     outs = every[:, lse.nbytes : lse.nbytes + out.nbytes].view(out.dtype).reshape(ranks, *out.shape)
     out, lse = _functional.merge(outs, lses, backend=options.get("backend"))
@@ -101,11 +114,12 @@ def attention(
         options: `causal`, `window`, `alibi_slopes`, `scale`, `softcap`, `sinks`, `dropout_p`,
             `return_lse` and `backend`. `window` and `alibi_slopes` need `causal`.
     """
+    q, k, v = autocast(q, k, v)
     _check_context_call(q, k, v, options)
     rank, ranks = dist.get_rank(group), dist.get_world_size(group)
     if lengths is None:
         counts = k.new_empty(ranks, dtype=torch.int64)
-        dist.all_gather_into_tensor(counts, counts.new_full((1,), k.shape[1]), group)
+        _all_gather(counts, counts.new_full((1,), k.shape[1]), group)
         lengths = counts.tolist()
     lengths = [check_count("lengths", length, 0) for length in lengths]
     if len(lengths) != ranks or lengths[rank] != k.shape[1]:
@@ -114,6 +128,8 @@ def attention(
         )
 
     own = torch.cat([k, v], -1).transpose(0, 1)
+    if k.shape[1] == 0:  # It must still join the others' backward pass.
+        own = own if own.requires_grad else own.requires_grad_(q.requires_grad)
     every = _AllGather.apply(own, lengths, group).transpose(0, 1)  # type: ignore[no-untyped-call]
     if options.get("causal"):  # Its own keys are then the last, as the mask's alignment expects.
         every = every[:, : sum(lengths[: rank + 1])]
@@ -122,9 +138,11 @@ def attention(
 
 def _check_context_call(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> None:
     for name, x in (("q", q), ("k", k), ("v", v)):
-        check_tensor(name, x, FLOATS, q)
+        check_tensor(name, x, FLOATS if x is q else (q.dtype,), q)
         check_shape(name, x, ("batch", None), ("tokens", None), ("heads", None), ("dim", None))
     check_shape("v", v, *zip(("batch", "keys", "kv_heads"), k.shape, strict=False), ("dim", None))
+    for need in set(context_needs((q, k, v))) - {GRADIENTS}:
+        raise ValueError(f"distributed.attention does not support {need}")
     for name, value in options.items():
         if name not in _CONTEXT_OPTIONS:
             raise TypeError(f"{name}: expected one of the options {', '.join(_CONTEXT_OPTIONS)}")
@@ -143,7 +161,7 @@ class _AllGather(torch.autograd.Function):
     ) -> Tensor:
         ctx.lengths, ctx.group, longest = lengths, group, max(lengths)
         every = own.new_empty(len(lengths) * longest, *own.shape[1:])
-        dist.all_gather_into_tensor(every, _padded(own, longest), group)
+        _all_gather(every, _padded(own, longest), group)
         if min(lengths) == longest:
             return every
         return torch.cat([x[:n] for x, n in zip(every.split(longest), lengths, strict=True)])
@@ -155,7 +173,7 @@ class _AllGather(torch.autograd.Function):
         lengths, longest = ctx.lengths, max(ctx.lengths)
         every = torch.cat([_padded(x, longest) for x in gradient.split(lengths)])
         own = every.new_empty(longest, *every.shape[1:])
-        dist.reduce_scatter_tensor(own, every, group=ctx.group)
+        _reduce_scatter(own, every, group=ctx.group)
         return own[: lengths[dist.get_rank(ctx.group)]], None, None
 
 

@@ -5,8 +5,11 @@ the call does not have is None, which the kernel tests at compile time.
 """
 
 from collections import namedtuple
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
+
+from torch import Tensor
 
 # Positions are int32. Below this length, a position plus both sides of a window cannot overflow.
 MAX_LENGTH = 1 << 28
@@ -64,9 +67,9 @@ class Sizes(NamedTuple):
     slots: Any
     pages: Any
     kv_heads: Any
-    bias_rows: Any
-    bias_columns: Any
-    draft_rows: Any
+    max_queries: Any
+    max_keys: Any
+    """With `max_queries`, the size of a bias. Both are at least 1."""
 
 
 class Terms(NamedTuple):
@@ -92,6 +95,10 @@ FlashStrides: Any = _named_tuple("FlashStrides", (*Strides._fields, *DERIVATIVES
 FlashPointers: Any = _named_tuple(
     "FlashPointers", (*FlashStrides._fields, "out", "lse", "d_lse", "row_terms", "seed")
 )
+
+
+Extras = Mapping[str, Tensor | None]
+"""The fields of `FlashPointers` that are not a call's inputs: results, derivatives and the seed."""
 
 
 class FlashGrid(NamedTuple):

@@ -84,9 +84,12 @@ def _lse_without_keys(problem: Problem, spec: Spec) -> Tensor:
 def _without_keys(problem: Problem, spec: Spec) -> Result:
     # Derived from the inputs, so that a backward pass through an empty batch works.
     inputs = [parts_of(x)[0] for x in (problem.q, problem.k, problem.v)]
-    zero = torch.stack([x[..., :0].sum() for x in inputs if x.dtype == spec.dtype]).sum()
+    inputs = [x for x in inputs if x.dtype == spec.dtype]
+    terms = problem.bias, problem.alibi_slopes, problem.sinks
+    inputs += [x[None] for x in terms if x is not None and x.is_floating_point()]
+    zero = torch.stack([x[..., :0].sum().to(spec.dtype) for x in inputs]).sum()
     out = zero.expand(spec.out_shape).clone(memory_format=torch.contiguous_format)
-    lse = _lse_without_keys(problem, spec)[:, None].expand(spec.lse_shape)
+    lse = (_lse_without_keys(problem, spec) + zero)[:, None].expand(spec.lse_shape)
     return out, lse.clone(memory_format=torch.contiguous_format) if problem.return_lse else None
 
 

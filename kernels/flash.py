@@ -16,7 +16,7 @@ from accel.kernels.addressing import (
 )
 from accel.kernels.arguments import Call, FlashGrid, FlashPointers, FlashStrides, Sizes, Terms
 from accel.kernels.dropout import dropped
-from accel.kernels.flash_tiles import Span, find_tile, keys_of_rows, tile_at, walk
+from accel.kernels.flash_tiles import Span, find_tile, has_edges, keys_of_rows, tile_at, walk
 from accel.kernels.keys import Queries, load_keys, load_queries, multiply
 from accel.kernels.scores import masked_scores
 from accel.kernels.softmax import LOG2_E, State, empty_state, exp, raise_peak
@@ -94,7 +94,8 @@ def flash_forward(
     sums = empty_state(C.block_m, C.v.block) if C.v.is_plain else begin_codes(C)
     if C.has_inner:
         sums = _fold_keys(call, seq, rows, kv_head, q, sums, span, False, C)
-    sums = _fold_keys(call, seq, rows, kv_head, q, sums, span, True, C)
+    if has_edges(span):
+        sums = _fold_keys(call, seq, rows, kv_head, q, sums, span, True, C)
 
     state = sums if C.v.is_plain else end_codes(call, sums, kv_head, C)
     if C.copies > 1 or not C.v.is_plain:

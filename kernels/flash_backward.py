@@ -26,7 +26,15 @@ from accel.kernels.addressing import (
 )
 from accel.kernels.arguments import Call, FlashGrid, FlashPointers, FlashStrides, Sizes, Terms
 from accel.kernels.dropout import dropped
-from accel.kernels.flash_tiles import Span, find_tile, keys_of_rows, rows_of_keys, tile_at, walk
+from accel.kernels.flash_tiles import (
+    Span,
+    find_tile,
+    has_edges,
+    keys_of_rows,
+    rows_of_keys,
+    tile_at,
+    walk,
+)
 from accel.kernels.scales import as_fp32
 from accel.kernels.scores import bias_offsets, by_row, cap_slope, masked_scores, visible_keys
 from accel.kernels.softmax import LOG2_E, exp
@@ -61,12 +69,15 @@ def _differentiate(
     KEYS_FIRST: tl.constexpr,
     C: tl.constexpr,
 ) -> Any:
-    """A tile's weights after dropout, its scores' gradient, and that before the soft cap."""
+    """A tile's weights after dropout, its scores' gradient, and that before the soft cap.
+
+    If the scale is deferred, `lse` is in base 2.
+    """
     if not C.defers_scale:
         product *= call.term.scale
     scores = masked_scores(call, seq, rows, keys, end, product, IS_EDGE, KEYS_FIRST, C)
     if C.defers_scale:
-        weights = tl.exp2(scores * (call.term.scale * LOG2_E) - by_row(lse * LOG2_E, KEYS_FIRST))
+        weights = tl.exp2(scores * (call.term.scale * LOG2_E) - by_row(lse, KEYS_FIRST))
     else:
         weights = exp(scores - by_row(lse, KEYS_FIRST))
     d_weights = dropped(call, seq, rows, keys, d_weights, KEYS_FIRST)
@@ -139,13 +150,16 @@ def flash_backward_q(
         delta -= tl.load(ptr.d_lse + row)
     lse = tl.load(ptr.lse + row)
     lse = tl.where(lse == float("-inf"), float("inf"), lse)  # A row with no key has weights of 0.
+    if C.defers_scale:
+        lse *= LOG2_E
     terms = _as_bits(lse) | _as_bits(delta) << 32
     tl.store(_row_terms(call, seq, kv_head, q_tile * C.rows, C), terms, rows.live)
 
     d_q = tl.full(q.shape, 0.0, tl.float32)
     if C.has_inner:
         d_q = _sum_over_keys(call, seq, rows, kv_head, q, d_out, lse, delta, d_q, span, False, C)
-    d_q = _sum_over_keys(call, seq, rows, kv_head, q, d_out, lse, delta, d_q, span, True, C)
+    if has_edges(span):
+        d_q = _sum_over_keys(call, seq, rows, kv_head, q, d_out, lse, delta, d_q, span, True, C)
     store_tile(ptr.d_q, stride.d_q, place, d_q * term.scale, rows.live, C.d_q_vector, C.k.dim)
 
 
@@ -213,6 +227,7 @@ def flash_backward_kv(
     d_k, d_v = tl.full(k.shape, 0.0, tl.float32), tl.full(v.shape, 0.0, tl.float32)
     if C.has_inner:
         d_k, d_v = _sum_over_rows(call, seq, kv_head, keys, end, k, v, d_k, d_v, span, False, C)
-    d_k, d_v = _sum_over_rows(call, seq, kv_head, keys, end, k, v, d_k, d_v, span, True, C)
+    if has_edges(span):
+        d_k, d_v = _sum_over_rows(call, seq, kv_head, keys, end, k, v, d_k, d_v, span, True, C)
     store_tile(ptr.d_k, stride.d_k, place, d_k * term.scale, keys < end, C.d_k_vector, C.k.dim)
     store_tile(ptr.d_v, stride.d_v, place, d_v, keys < end, C.d_v_vector, C.v.dim)

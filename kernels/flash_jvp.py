@@ -25,7 +25,7 @@ from accel.kernels.addressing import (
 from accel.kernels.arguments import Call, FlashGrid, FlashPointers, FlashStrides, Sizes, Terms
 from accel.kernels.dropout import dropped
 from accel.kernels.flash import weigh
-from accel.kernels.flash_tiles import Span, find_tile, keys_of_rows, tile_at, walk
+from accel.kernels.flash_tiles import Span, find_tile, has_edges, keys_of_rows, tile_at, walk
 from accel.kernels.scores import cap_slope, masked_scores
 from accel.kernels.softmax import State, empty_state, normalise
 
@@ -114,7 +114,8 @@ def flash_jvp(
     sums = DualState(empty.peak, empty.total, empty.acc, empty.total, empty.acc)
     if C.has_inner:
         sums = _fold_keys(call, seq, rows, kv_head, q, d_q, sums, span, False, C)
-    sums = _fold_keys(call, seq, rows, kv_head, q, d_q, sums, span, True, C)
+    if has_edges(span):
+        sums = _fold_keys(call, seq, rows, kv_head, q, d_q, sums, span, True, C)
     store_result(call, seq, rows, State(sums.peak, sums.total, sums.acc), C)
 
     ones = tl.full([C.block_m, 1], 1.0, tl.float32)

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from accel._device import Device
 from accel._problem import Problem, Spec
@@ -15,6 +14,7 @@ from accel._tuning.config import WHOLE_HEAD, Config
 from accel.kernels import lowering, storage
 from accel.kernels.arguments import (
     DERIVATIVES,
+    Extras,
     FlashGrid,
     FlashPointers,
     FlashStrides,
@@ -25,9 +25,6 @@ from accel.kernels.flash_backward import flash_backward_kv, flash_backward_q
 from accel.kernels.flash_jvp import flash_jvp
 from accel.kernels.launch import Constant, Kernel, Pointer, Runtime
 from accel.kernels.splitk_grid import cdiv, row_copies
-
-Extras = Mapping[str, Tensor | None]
-"""The fields of `FlashPointers` that are not a call's inputs: results, derivatives and the seed."""
 
 _KERNELS = {
     "flash_forward": flash_forward,

@@ -92,6 +92,12 @@ def _rows_that_see(
 
 
 @triton.jit
+def has_edges(span: Span) -> tl.tensor:
+    """Worth asking, as even a loop with no steps fills its pipeline's buffers."""
+    return span.end - span.start > span.inner_end - span.inner_start
+
+
+@triton.jit
 def walk(span: Span, IS_EDGE: tl.constexpr) -> Any:
     """The bounds of a loop. That over the edges counts as if the inner tiles were not there."""
     if IS_EDGE:

@@ -14,7 +14,7 @@ from accel._problem import Problem, Spec
 from accel._quantized import parts_of
 from accel._tuning.config import MIN_TILE, Config
 from accel.kernels import storage
-from accel.kernels.arguments import OPEN_WINDOW, Sizes, Strides, Terms, Tiles
+from accel.kernels.arguments import MAX_LENGTH, OPEN_WINDOW, Sizes, Strides, Terms, Tiles
 from accel.kernels.launch import Constant, Pointer
 from accel.kernels.splitk_grid import row_copies
 from accel.kernels.storage import View
@@ -123,16 +123,14 @@ def sharing_v(tiles: Tiles, problem: Problem, views: Views) -> Tiles:
 
 
 def sizes_of(problem: Problem, spec: Spec) -> Sizes:
-    bias_shape = (1, 1) if problem.bias is None else (1, 1, *problem.bias.shape)
     return Sizes(
         batch=spec.batch,
         queries=spec.queries,
         slots=spec.slots if spec.max_keys and spec.max_queries else 0,
         pages=problem.k.shape[0] if spec.page_size else 0,
         kv_heads=spec.kv_heads,
-        bias_rows=bias_shape[-2],
-        bias_columns=bias_shape[-1],
-        draft_rows=spec.max_queries,
+        max_queries=min(max(spec.max_queries, 1), MAX_LENGTH),
+        max_keys=min(max(spec.max_keys, 1), MAX_LENGTH),
     )
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from accel.kernels.launch import Constant, Kernel, Pointer, Runtime
 from accel.kernels.softmax import State, empty_state, exp, fold_states, normalise
 from accel.kernels.splitk_grid import cdiv, next_power_of_2
+from accel.kernels.storage import packed
 
 Pair = tuple[Tensor, Tensor]
 
@@ -120,11 +121,6 @@ def declare(
     return Kernel(merge_partials, signature, (("num_warps", 4), ("num_stages", 1)))
 
 
-def _packed(x: Tensor) -> Tensor:
-    is_packed = x.is_contiguous() and x.data_ptr() % 16 == 0
-    return x if is_packed else x.clone(memory_format=torch.contiguous_format)
-
-
 def bind(
     outs: Tensor, lses: Tensor, *, backward: bool = False
 ) -> Callable[[Sequence[Tensor]], Pair]:
@@ -142,7 +138,7 @@ def bind(
     absent = () if backward else (None,) * 4
 
     def run(tensors: Sequence[Tensor]) -> Pair:
-        given = [_packed(x) for x in tensors]
+        given = [packed(x) for x in tensors]
         out, lse = (x.new_empty(x.shape if backward else x.shape[1:]) for x in given[:2])
         launch(runtime.current_stream(), (*given[:4], out, lse, *given[4:], *absent))
         return out, lse

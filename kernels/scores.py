@@ -57,8 +57,8 @@ def bias_offsets(
     keys: tl.tensor,
     KEYS_FIRST: tl.constexpr,
 ) -> tl.tensor:
-    row = tl.minimum(rows.query, call.size.bias_rows - 1)
-    column = tl.minimum(seq.k_start + keys, call.size.bias_columns - 1)
+    row = tl.minimum(rows.query, call.size.max_queries - 1)
+    column = tl.minimum(seq.k_start + keys, call.size.max_keys - 1)
     start = offset(seq.number, stride[0]) + offset(rows.head, stride[1]) + offset(row, stride[2])
     return by_row(start, KEYS_FIRST) + by_key(offset(column, stride[3]), KEYS_FIRST)
 
@@ -109,7 +109,7 @@ def hide_other_branches(
     scores: tl.tensor,
     KEYS_FIRST: tl.constexpr = False,
 ) -> tl.tensor:
-    stride, last = call.stride.draft_mask, call.size.draft_rows - 1
+    stride, last = call.stride.draft_mask, call.size.max_queries - 1
     column = keys - (seq.k_len - seq.q_len)
     row = offset(seq.number, stride[0]) + offset(tl.minimum(rows.query, last), stride[1])
     address = call.ptr.draft_mask + by_row(row, KEYS_FIRST)

@@ -6,6 +6,7 @@ The query heads that share a KV head are folded into the query length, so the ca
 from __future__ import annotations
 
 import contextlib
+import threading
 from collections.abc import Callable
 
 import torch
@@ -21,13 +22,21 @@ Fused = Callable[[Tensor, Tensor, Tensor, Tensor | None, Block], Result]
 
 # cuDNN takes tens of milliseconds to plan each new shape, and a decode step's shape is always new.
 _WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+# That choice is the whole process's, and two threads could restore each other's for good.
+_choosing_backends = threading.RLock()
 # Swallows any score, as finfo.min does, but survives the GPU kernels' change to base 2.
 _LOWEST_BIAS = -1e38
 
 
 def _torch_fused(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, block: Block) -> Result:
-    with sdpa_kernel(_WITHOUT_CUDNN) if q.is_cuda else contextlib.nullcontext():
+    def attend() -> Result:
         return scaled_dot_product_attention(q, k, v, mask, block.dropout_p, scale=block.scale), None
+
+    if not q.is_cuda:
+        return attend()
+    lock = contextlib.nullcontext() if torch.compiler.is_compiling() else _choosing_backends
+    with lock, sdpa_kernel(_WITHOUT_CUDNN):
+        return attend()
 
 
 def _cpu_fused(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, block: Block) -> Result:

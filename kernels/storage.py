@@ -38,6 +38,12 @@ def axis_strides(tensor: Tensor, rank: int) -> tuple[int, ...]:
     return (0,) * (rank - tensor.dim()) + tuple(strides)
 
 
+def packed(tensor: Tensor) -> Tensor:
+    """Contiguous and aligned, with a copy only if it is not."""
+    is_packed = tensor.is_contiguous() and tensor.data_ptr() % 16 == 0
+    return tensor if is_packed else tensor.clone(memory_format=torch.contiguous_format)
+
+
 def _is_aligned(tensor: Tensor, nbytes: int) -> bool:
     *outer, inner = axis_strides(tensor, 4)
     starts = tensor.data_ptr(), *(stride * tensor.element_size() for stride in outer)

@@ -28,8 +28,13 @@ def why_not(spec: Spec) -> list[str]:
         QUANTIZED: spec.uses(QUANTIZED) and bool(needs),
     }
     reasons = [f"does not support {needs} with {name}" for name, is_hit in limits.items() if is_hit]
-    if spec.uses("block_table") and spec.uses(GRADIENTS):
-        reasons.append(f"does not support {GRADIENTS} with block_table")
+    # Dropout too, or a checkpoint's second pass, which has gradients, would draw another mask.
+    if spec.uses("block_table"):
+        reasons += [
+            f"does not support {x} with block_table"
+            for x in (GRADIENTS, "dropout_p")
+            if spec.uses(x)
+        ]
     return reasons
 
 
@@ -65,7 +70,7 @@ def plan(problem: Problem, spec: Spec, device: Device) -> Plan:
     notes = ["FlashAttention", *triton_support.adaptation(launch.config, row)]
     return Plan(
         "triton",
-        flash_ops.attend if spec.uses(GRADIENTS) else run,
+        flash_ops.attend_eagerly if spec.uses(GRADIENTS) else run,
         {},
         launch.config,
         row,

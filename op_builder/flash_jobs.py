@@ -15,9 +15,10 @@ from accel._problem import Problem
 from accel._tuning.config import Config
 from accel._validate import validate
 from accel._workload import Dress, Workload, as_given, dress_name, with_every_term, without_lengths
+from accel.kernels.arguments import Extras
 from accel.op_builder import flash_kernels
 from accel.op_builder.builder import Job
-from accel.op_builder.flash_kernels import BACKWARD_KV, BACKWARD_Q, FORWARD, JVP, Extras
+from accel.op_builder.flash_kernels import BACKWARD_KV, BACKWARD_Q, FORWARD, JVP
 from accel.op_builder.splitk_jobs import COMMON_MODELS, META
 
 KERNELS = (FORWARD, BACKWARD_Q, BACKWARD_KV, JVP)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -15,6 +15,8 @@ from accel._tuning.config import Config
 from accel._tuning.lookup import find_row
 from accel._tuning.table import Row, Shape
 from accel._validate import validate
+from accel.kernels.arguments import Extras
+from accel.kernels.storage import packed
 from accel.op_builder import triton_support
 from accel.op_builder.plan_cache import PlanCache
 
@@ -24,8 +26,6 @@ if TYPE_CHECKING:
 FORWARD, JVP = "flash_forward", "flash_jvp"
 BACKWARD_Q, BACKWARD_KV = "flash_backward_q", "flash_backward_kv"
 MAX_HEAD_DIM = 256
-
-Extras = Mapping[str, Tensor | None]
 
 LAUNCHES: PlanCache[Callable[[tuple[Problem, Extras]], None]] = PlanCache()
 
@@ -98,7 +98,7 @@ def jvp(
 
 def new_gradients(problem: Problem) -> list[Tensor]:
     """For q, k and v. The kernel writes only the keys that lie in some query's window."""
-    is_whole = not any(name in problem.options for name in (*RAGGED_FEATURES, "window", "align"))
+    is_whole = problem.options.keys().isdisjoint((*RAGGED_FEATURES, "window", "align"))
     make = torch.empty_like if is_whole and problem.q.numel() else torch.zeros_like
     return [torch.empty_like(problem.q), *(make(parts_of(x)[0]) for x in (problem.k, problem.v))]
 
@@ -113,7 +113,7 @@ def backward(
     wants_bias: bool,
 ) -> list[Any]:
     """The gradients of q, k, v, the bias and the sinks. One that is not formed is None."""
-    (out, lse), (d_q, d_k, d_v) = results, new_gradients(problem)
+    (out, lse), (d_q, d_k, d_v) = map(packed, results), new_gradients(problem)
     *outer, queries, heads, _ = problem.q.shape
     kv_heads = d_k.shape[-2]
     row_terms = lse.new_empty((*outer, kv_heads, queries, heads // kv_heads, 2))

@@ -1,7 +1,7 @@
 """FlashAttention's derivatives, for autograd, forward-mode AD and the tracers.
 
-Every launch is inside a custom op, so that `torch.compile` and `torch.func.linearize` see it. A
-custom op drops tangents silently, so they are taken off its inputs here, and put on its outputs.
+Where `torch.compile` or `torch.func.linearize` must see a launch, it is inside a custom op. That is
+slow on the host, and drops tangents silently, so they are taken off the inputs here.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from accel._context import in_dual_level
+from accel._context import are_plain, in_dual_level, is_watched, refuse_tangents
 from accel._problem import Problem, Result
 from accel.op_builder import flash_kernels
 from accel.op_builder.op_schema import SCHEMA, TENSORS, flatten, unflatten
@@ -31,6 +31,13 @@ def attend(problem: Problem) -> Result:
     return out, lse if problem.return_lse else None
 
 
+def attend_eagerly(problem: Problem) -> Result:
+    if is_watched():
+        return attend(problem)
+    out, lse = _Eager.apply(new_seed(problem), *flatten(problem))  # type: ignore[no-untyped-call]
+    return out, lse if problem.return_lse else None
+
+
 def attend_duals(problem: Problem) -> Result:
     """For a call in which any of q, k and v may have a tangent."""
     (q, d_q), (k, d_k), (v, d_v) = (
@@ -39,7 +46,7 @@ def attend_duals(problem: Problem) -> Result:
     primal = Problem._make([q, k, v, *problem[3:]])
     results = _Dual.apply(d_q, d_k, d_v, new_seed(problem), *flatten(primal))  # type: ignore[no-untyped-call]
     out, lse = results[:2]
-    if len(results) > 2:
+    if any(x is not None for x in (d_q, d_k, d_v)):
         out, lse = map(forward_ad.make_dual, results[:2], results[2:])
     return out, lse if problem.return_lse else None
 
@@ -48,6 +55,7 @@ def attend_duals(problem: Problem) -> Result:
     "accel::flash_forward", mutates_args=(), schema=f"(Tensor? seed, {SCHEMA}) -> (Tensor, Tensor)"
 )
 def _forward(seed: Tensor | None, *call: Any) -> tuple[Tensor, Tensor]:
+    refuse_tangents()
     return flash_kernels.forward(unflatten(call), seed)
 
 
@@ -63,6 +71,10 @@ def _forward_shapes(seed: Tensor | None, *call: Any) -> tuple[Tensor, Tensor]:
     "-> (Tensor, Tensor, Tensor, Tensor)",
 )
 def _jvp(*arguments: Any) -> tuple[Tensor, ...]:
+    return _launch_jvp(*arguments)
+
+
+def _launch_jvp(*arguments: Any) -> tuple[Tensor, ...]:
     problem = unflatten(arguments[4:])
     tangents = [x if x is None else x.to(problem.q.dtype) for x in arguments[:3]]
     return flash_kernels.jvp(problem, arguments[3], tangents)
@@ -80,6 +92,10 @@ def _jvp_shapes(*arguments: Any) -> tuple[Tensor, ...]:
     f"{SCHEMA}) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
 )
 def _backward(*arguments: Any) -> tuple[Tensor, ...]:
+    return _launch_backward(*arguments)
+
+
+def _launch_backward(*arguments: Any) -> tuple[Tensor, ...]:
     out, lse, d_out, d_lse, wants_bias, seed, *call = arguments
     gradients = flash_kernels.backward(
         unflatten(call), seed, (out, lse), d_out, d_lse, wants_bias=wants_bias
@@ -119,9 +135,10 @@ def _gradients(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Te
         or any(x is not None and forward_ad.unpack_dual(x)[1] is not None for x in (d_out, d_lse))
     )
     wants_bias = wanted[TENSORS.index("bias")]
-    found = _backward(out, lse, d_out, d_lse, wants_bias, seed, *tensors, *ctx.options)
+    backward = _launch_backward if are_plain((d_out, d_lse)) else _backward
+    found = backward(out, lse, d_out, d_lse, wants_bias, seed, *tensors, *ctx.options)
     if has_tangents:  # Those of the gradients are second derivatives, and must not pass for zero.
-        found = [forward_ad.make_dual(x, torch.full_like(x, torch.nan)) for x in found]
+        found = tuple(forward_ad.make_dual(x, torch.full_like(x, torch.nan)) for x in found)
     by_position = dict(zip(_DIFFERENTIABLE, found, strict=True))
     return None, *(by_position.get(i) if is_wanted else None for i, is_wanted in enumerate(wanted))
 
@@ -130,13 +147,28 @@ _forward.register_autograd(_gradients, setup_context=_save)
 _backward.register_autograd(_refuse_second_derivative)
 
 
+class _Eager(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, seed: Tensor | None, *call: Any) -> tuple[Tensor, Tensor]:
+        results = flash_kernels.forward(unflatten(call), seed)
+        _save(ctx, (seed, *call), results)
+        return results
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> Any:
+        return _gradients(ctx, *gradients)
+
+
 class _Dual(torch.autograd.Function):
     """Unlike a custom op's own autograd, this can be applied under `torch.func.jvp`."""
 
     @staticmethod
     def forward(*arguments: Any) -> Any:
-        has_tangents = any(x is not None for x in arguments[:3])
-        return _jvp(*arguments) if has_tangents else _forward(*arguments[3:])
+        if is_watched():
+            return _jvp(*arguments)
+        if any(x is not None for x in arguments[:3]):
+            return _launch_jvp(*arguments)
+        return flash_kernels.forward(unflatten(arguments[4:]), arguments[3])
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from accel._checks import FLOATS, check_shape, check_tensor
-from accel._context import GRADIENTS, context_needs
+from accel._context import GRADIENTS, are_plain, context_needs
 from accel._device import describe
 from accel.kernels import reference
 from accel.op_builder.kernel_choice import bind_kernel, unsupported
@@ -57,7 +57,7 @@ class _Merge(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         outs, lses, *merged = ctx.saved_tensors
-        if context_needs((outs, lses, *gradients)):  # A second derivative, which torch can form.
+        if not are_plain(gradients):  # Such as for a second derivative, which torch can form.
             return None, *torch.func.vjp(reference.merge, outs, lses)[1](gradients)
         return None, *_bind(outs, lses, backward=True)((outs, lses, *merged, *gradients))
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from accel._context import GRADIENTS, TRANSFORMS
+from accel._context import GRADIENTS, TRANSFORMS, refuse_tangents
 from accel._device import describe
 from accel._problem import RAGGED_FEATURES, Problem, Result
 from accel._validate import validate
@@ -70,6 +70,7 @@ _traceable_backend._dynamo_marked_constant = True  # type: ignore[attr-defined]
     "accel::attention", mutates_args=(), schema=f"({SCHEMA}) -> (Tensor, Tensor)"
 )
 def _attention(*arguments: Any) -> tuple[Tensor, Tensor]:
+    refuse_tangents()
     problem = unflatten(arguments)
     with workspace.keeping_nothing():
         out, lse = ATTENTION.plan(problem.q, problem.k, problem.v, problem.options)._run(problem)

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from collections.abc import Hashable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from accel._context import GRADIENTS
@@ -38,6 +36,7 @@ def _is_plain(problem: Problem, spec: Spec) -> bool:
         and (not problem.causal or problem.align == "top_left" or spec.queries == spec.slots)
         and spec.queries >= _FEWEST_QUERIES
         and min(spec.batch, spec.slots, spec.scale) > 0
+        and spec.head_dim % 8 == 0
         and spec.head_dim == spec.value_dim <= flash_kernels.MAX_HEAD_DIM
         and all(x.stride(-1) == 1 and (x.is_cpu or is_aligned(x)) for x in _heads_first(problem))
     )
@@ -80,7 +79,11 @@ def plan(name: str, problem: Problem, spec: Spec, device: Device) -> Plan | None
 
 def attend(problem: Problem, spec: Spec, cudnn: bool) -> Result:
     q, k, v = _heads_first(problem)
-    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION) if cudnn else contextlib.nullcontext():
+    if cudnn and torch.backends.cuda.cudnn_sdp_enabled():
+        # sdpa_kernel would switch the backends of every thread.
+        fused, wants_lse = torch.ops.aten._scaled_dot_product_cudnn_attention, spec.uses(GRADIENTS)
+        out = fused(q, k, v, None, wants_lse, 0.0, problem.causal, scale=spec.scale)[0]
+    else:
         out = scaled_dot_product_attention(
             q, k, v, is_causal=problem.causal, scale=spec.scale, enable_gqa=spec.group > 1
         )

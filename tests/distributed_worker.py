@@ -12,10 +12,10 @@ from tests.harness import assert_lse_matches, assert_matches
 def check_decode(own, keys):
     q, k, v = torch.randn(2, 3, 3, 15), torch.randn(2, keys, 1, 15), torch.randn(2, keys, 1, 7)
     options = {"causal": True, "softcap": 3.0, "sinks": torch.randn(3)}
-    calls, gather = [], dist.all_gather_into_tensor
+    calls, gather = [], accel.distributed._all_gather
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(
-            dist, "all_gather_into_tensor", lambda *x: calls.append(gather(*x) or x[1].nbytes)
+            accel.distributed, "_all_gather", lambda *x: calls.append(gather(*x) or x[1].nbytes)
         )
         out, lse = accel.distributed.decode_attention(
             q, k[:, own], v[:, own], return_lse=True, **options
@@ -42,11 +42,18 @@ def check_training(own, keys, lengths, **options):
     shards = [x.detach()[:, own].requires_grad_() for x in whole]
     out = accel.distributed.attention(*shards, lengths=lengths, sinks=sinks, **options)
     (out * upstream[:, own]).sum().backward()
-    d_sinks = torch.zeros(4) if sinks.grad is None else sinks.grad
+    d_sinks = sinks.grad
     dist.all_reduce(d_sinks)
     found = [out.detach(), *(x.grad for x in shards), d_sinks]
     wanted = [*(x[:, own] for x in (expected.detach(), *gradients[:3])), gradients[3]]
     torch.testing.assert_close(found, [x.float() for x in wanted], atol=2e-5, rtol=1e-4)
+
+
+def check_a_rank_with_fresh_empty_keys(rank):
+    q, k = torch.randn(1, 2, 1, 8).requires_grad_(), torch.randn(1, 3, 1, 8).requires_grad_()
+    own = k if rank else torch.empty(1, 0, 1, 8)
+    accel.distributed.attention(q, own, own).square().sum().backward()
+    assert (k.grad is not None) == (rank > 0)
 
 
 def check_refusals():
@@ -61,6 +68,8 @@ def check_refusals():
         ),
         (ValueError, "newest_rank: expected 0 to", lambda: decode(x, x, x, newest_rank=9)),
         (ValueError, "window: across ranks", lambda: train(x, x, x, window=(1, 1))),
+        (TypeError, "v: expected dtype", lambda: train(x, x, x.half())),
+        (ValueError, "forward-mode", lambda: torch.func.jvp(train, (x, x, x), (x, x, x))),
         (TypeError, "bias: expected one of", lambda: train(x, x, x, bias=x)),
         (ValueError, "lengths: expected", lambda: train(x, x, x, lengths=[2])),
     ]:
@@ -78,6 +87,7 @@ def main():
         check_training(own, keys, None)
         check_training(own, keys, lengths, causal=True, softcap=4.0)
         check_training(own, keys, lengths, causal=True, window=(11, 0), alibi_slopes=torch.rand(4))
+    check_a_rank_with_fresh_empty_keys(rank)
     check_refusals()
     dist.destroy_process_group()
     print(f"rank {rank} agrees\n", end="")

@@ -8,6 +8,7 @@ from torch.autograd import forward_ad
 
 import accel
 from accel._problem import Problem
+from accel.op_builder import flash_kernels, whole_sdpa
 from accel.op_builder.op_schema import flatten
 from examples import meanflow
 from tests import oracle
@@ -204,7 +205,11 @@ def test_every_pass_drops_the_same_weights():
     assert_derivatives_match(*results)
 
 
-def test_deterministic_mode_gives_a_broadcast_bias_the_same_gradient_each_time():
+def test_deterministic_mode_gives_a_broadcast_bias_the_same_gradient_each_time(monkeypatch):
+    buffers, new = [], flash_kernels._new_bias_gradient
+    monkeypatch.setattr(
+        flash_kernels, "_new_bias_gradient", lambda x: buffers.append(new(x)) or buffers[-1]
+    )
     tensors, bias = qkv(3, 40, 40), randn(40).requires_grad_()
     torch.use_deterministic_algorithms(True)
     try:
@@ -214,6 +219,7 @@ def test_deterministic_mode_gives_a_broadcast_bias_the_same_gradient_each_time()
     finally:
         torch.use_deterministic_algorithms(False)
     assert torch.equal(runs[0][0], runs[1][0])
+    assert all(buffer.all() for buffer in buffers), "each element has one writer"
     exact = oracle.attention(*tensors, bias=bias)[0]
     assert_derivatives_match(runs[0], torch.autograd.grad(exact.square().sum(), bias))
 
@@ -356,3 +362,64 @@ def test_merge_has_first_and_second_derivatives_beside_empty_parts():
         again = torch.autograd.grad(loss, leaves, create_graph=True)
         results.append([*first, *torch.autograd.grad(again[1].square().sum(), leaves)])
     assert_derivatives_match(*results)
+
+
+def test_saved_tensors_may_come_back_with_other_strides():
+    tensors = [x.requires_grad_() for x in qkv(queries=5)]
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: x.mT.contiguous().mT, lambda x: x):
+        outs = attend(*tensors), oracle.attention(*tensors)[0]
+    assert_derivatives_match(*(torch.autograd.grad(x.square().sum(), tensors) for x in outs))
+
+
+def test_dropout_does_not_change_its_backend_with_grad_mode():
+    learnt = {"alibi_slopes": randn(4).requires_grad_()}
+    for options in (learnt, {"block_table": ints([[0], [1]])}):
+        with torch.no_grad(), pytest.raises(accel.BackendError, match="does not support"):
+            attend(*qkv(), dropout_p=0.1, **options)
+
+
+def test_an_exported_graph_refuses_tangents():
+    class Layer(torch.nn.Module):
+        def forward(self, q, k, v):
+            return accel.attention(q, k, v)
+
+    tensors = qkv()
+    exported = torch.export.export(Layer(), tensors, strict=True).module()
+    with pytest.raises(RuntimeError, match="no forward derivative"):
+        torch.func.jvp(exported, tensors, tensors)
+
+
+@pytest.mark.graphs
+def test_a_captured_training_step_drops_other_weights_at_each_replay():
+    q, k, v = qkv(queries=200, keys=200, dim=64, dtype=torch.bfloat16)
+
+    def step():
+        leaf = v.detach().requires_grad_()
+        return torch.autograd.grad(attend(q, k, leaf, dropout_p=0.5).sum(), leaf)[0]
+
+    step()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        gradient = step()
+    replays = [graph.replay() or gradient.clone() for _ in range(2)]
+    assert not torch.equal(*replays)
+    assert replays[0].float().mean().item() == pytest.approx(2, abs=0.1)
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("error::accel.FallbackWarning")
+def test_plain_dense_work_takes_cudnn_for_a_few_shapes_if_the_table_prefers_it(
+    monkeypatch, forgetful
+):
+    monkeypatch.setattr(whole_sdpa, "_cudnn_shapes", set())
+    monkeypatch.setattr(whole_sdpa, "MOST_CUDNN_SHAPES", 1)
+    for length, is_first in ((256, True), (300, False), (256, True)):
+        tensors = [
+            x.requires_grad_() for x in qkv(2, length, length, dim=128, dtype=torch.bfloat16)
+        ]
+        row = accel.explain(*tensors, causal=True, backend="triton").table_row
+        wanted = "sdpa" if is_first and ("cudnn", True) in row.config.options else "triton"
+        assert accel.explain(*tensors, causal=True).backend == wanted
+        outs = accel.attention(*tensors, causal=True), oracle.attention(*tensors, causal=True)[0]
+        results = ([x.detach(), *torch.autograd.grad(x.square().sum(), tensors)] for x in outs)
+        assert_derivatives_match(*results, torch.bfloat16)

@@ -17,9 +17,10 @@ from accel._timing import device_microseconds
 from accel._tuning.config import Config
 from accel._validate import validate
 from accel._workload import Workload, without_lengths
+from accel.kernels.arguments import Extras
 from accel.op_builder import flash_kernels, whole_sdpa
 from accel.op_builder.flash_jobs import sample_extras
-from accel.op_builder.flash_kernels import BACKWARD_KV, BACKWARD_Q, FORWARD, JVP, Extras
+from accel.op_builder.flash_kernels import BACKWARD_KV, BACKWARD_Q, FORWARD, JVP
 from accel.op_builder.splitk_checks import TOLERANCE, relative_error
 
 _WRITTEN = {
