@@ -121,7 +121,7 @@ def test_a_misspelt_variable_raises(monkeypatch, variable, choices):
     [
         ({"dim": 520}, {}, "head sizes over 576, or 512 for V"),
         ({"dtype": torch.float64}, {}, "torch.float64"),
-        ({}, {"dropout_p": 0.5}, "dropout_p"),
+        ({}, {"dropout_p": 0.5, "num_splits": 2}, "dropout_p with num_splits"),
     ],
 )
 def test_a_forced_backend_refuses_with_its_reasons(shape, options, reason):
