@@ -120,9 +120,10 @@ def _traced(call: Append, backend: str | None) -> Tensor | None:
     k_data, k_scales, v_data, v_scales, *others = append_tensors(call)
     # A head's scale is only read.
     written = [x if x is not None and x.dim() > 1 else None for x in (k_scales, v_scales)]
-    others += [x if x is not None and x.dim() == 1 else None for x in (k_scales, v_scales)]
+    fixed = [x if x is not None and x.dim() == 1 else None for x in (k_scales, v_scales)]
     rotated = _append_op(
-        k_data, written[0], v_data, written[1], [t if t is None else t.detach() for t in others],
+        k_data, written[0], v_data, written[1],
+        [t if t is None else t.detach() for t in (*others, *fixed)],
         _format(call.k_cache), _format(call.v_cache), call.rotary_interleaved, call.start, backend,
     )  # fmt: skip
     return None if call.q is None else rotated
