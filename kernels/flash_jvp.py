@@ -80,7 +80,8 @@ def _fold_keys(
             d_acc = tl.dot(kept, d_v, d_acc, input_precision="ieee")
         if call.ptr.d_q is not None or call.ptr.d_k is not None:
             d_weights = weights * (d_product * (call.term.scale * cap_slope(call, product, C)))
-            d_total += tl.sum(d_weights, 1)
+            # Rounded as the product rounds them, so that A V and sum(A) O cancel where they should.
+            d_total += tl.sum(d_weights.to(v.dtype).to(tl.float32), 1)
             d_kept = dropped(call, seq, rows, keys, d_weights, False).to(v.dtype)
             d_acc = tl.dot(d_kept, v, d_acc, input_precision="ieee")
         sums = DualState(peak, sums.total * decay + tl.sum(weights, 1), acc, d_total, d_acc)

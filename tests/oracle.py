@@ -45,11 +45,11 @@ def attention(
     left, right = window or (None, None)
 
     for b in range(batch):
-        rows = b if cu_seqlens_q is None else slice(*cu_seqlens_q[b : b + 2].tolist())
+        rows = b if cu_seqlens_q is None else slice(int(cu_seqlens_q[b]), int(cu_seqlens_q[b + 1]))
         if block_table is not None:
             own = [x[block_table[b].clamp(0, len(k) - 1).long()].flatten(0, 1) for x in (k, v)]
         elif cu_seqlens_k is not None:
-            own = [x[slice(*cu_seqlens_k[b : b + 2].tolist())] for x in (k, v)]
+            own = [x[int(cu_seqlens_k[b]) : int(cu_seqlens_k[b + 1])] for x in (k, v)]
         else:
             own = [k[b], v[b]]
         start = 0 if kv_starts is None else int(kv_starts[b])

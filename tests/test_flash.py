@@ -423,3 +423,9 @@ def test_plain_dense_work_takes_cudnn_for_a_few_shapes_if_the_table_prefers_it(
         outs = accel.attention(*tensors, causal=True), oracle.attention(*tensors, causal=True)[0]
         results = ([x.detach(), *torch.autograd.grad(x.square().sum(), tensors)] for x in outs)
         assert_derivatives_match(*results, torch.bfloat16)
+
+
+def test_with_one_key_the_scores_tangent_cancels():
+    q, k, v = qkv(queries=30, keys=1, dtype=torch.float16)
+    _, tangent = torch.func.jvp(lambda x: attend(x, k, v), (q,), (q * 100,))
+    assert tangent.abs().max() < 1e-3
