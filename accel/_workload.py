@@ -87,7 +87,7 @@ Dress = Callable[[Problem], Problem]
 """Gives a workload's problem other options."""
 
 
-def dress_name(dress: Dress) -> str:
+def dress_name(dress: Callable[..., object]) -> str:
     return dress.__name__.strip("_").replace("_", " ")
 
 

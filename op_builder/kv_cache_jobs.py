@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
-from accel._append import Append
+from accel._append import Append, capacity_of
 from accel._device import Device
 from accel._sample_caches import CACHES
-from accel._workload import Workload
+from accel._workload import Workload, dress_name
 from accel.op_builder.builder import Job
 from accel.op_builder.splitk_jobs import COMMON_MODELS, META
 
@@ -35,8 +35,7 @@ def as_given(call: Append) -> Append:
 
 
 def rotating(call: Append) -> Append:
-    slots = call.k_cache.shape[1] * (1 if call.block_table is None else call.block_table.shape[1])
-    angles = call.k.new_empty(slots, call.k.shape[-1] // 2).normal_()
+    angles = call.k.new_empty(capacity_of(call), call.k.shape[-1] // 2).normal_()
     q = call.k.repeat(1, 1, 4, 1).flip(-1)
     return call._replace(q=q, rotary_cos=angles.cos(), rotary_sin=angles.sin())
 
@@ -59,7 +58,7 @@ def _compile(workload: Workload, dress: Dress, device: Device) -> Any:
 
 
 def label(workload: Workload, dress: Dress) -> str:
-    options = "" if dress is as_given else f", {dress.__name__.replace('_', ' ')}"
+    options = "" if dress is as_given else f", {dress_name(dress)}"
     return f"append to {str(workload).partition(' heads of ')[2]}{options}"
 
 

@@ -52,6 +52,10 @@ def fitted(problem: Problem, spec: Spec, device: Device, config: Config) -> Spli
     return triton_support.fitted(lower, config, device, problem.q.device)
 
 
+def _takes_flash(spec: Spec, device: Device) -> bool:
+    return spec.uses(*flash_backend.FEATURES) or flash_backend.is_prefill(spec, device)
+
+
 class TritonBackend(Backend):
     name = "triton"
     features = SHARED_FEATURES | {*flash_backend.FEATURES}
@@ -69,13 +73,12 @@ class TritonBackend(Backend):
         return reasons
 
     def why_slower(self, problem: Problem, spec: Spec, device: Device) -> list[str]:
-        is_large = spec.uses(*flash_backend.FEATURES) or flash_backend.is_prefill(spec, device)
-        is_slower = is_large and whole_sdpa.takes_cudnn(problem, spec, device)
+        is_slower = _takes_flash(spec, device) and whole_sdpa.takes_cudnn(problem, spec, device)
         return ["the tuning table has cuDNN as faster for plain, dense work"] * is_slower
 
     def plan(self, problem: Problem, spec: Spec, device: Device) -> Plan:
         device = triton_support.scheduled_as(device)
-        if spec.uses(*flash_backend.FEATURES) or flash_backend.is_prefill(spec, device):
+        if _takes_flash(spec, device):
             return flash_backend.plan(problem, spec, device)
 
         row = find_row(device, OP, shape_of(spec))
