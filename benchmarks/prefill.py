@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import argparse
 import functools
+import random
+import statistics
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -18,6 +20,8 @@ from torch.nn.functional import scaled_dot_product_attention
 from triton.testing import do_bench
 
 import accel
+
+_TURNS = 9
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 """Takes and returns `[batch, length, heads, dim]`."""
@@ -101,18 +105,22 @@ def _flex(case: Case) -> Attend:
 
 
 def _race(calls: Mapping[str, Callable[[], Sequence[Any]]]) -> dict[str, float]:
-    """Milliseconds for each call whose results agree with the first's. They take turns."""
-    expected, times = next(iter(calls.values()))(), {}
+    """Milliseconds for each call whose results agree with the first's.
+
+    A card at its power limit runs slower after a hungry kernel, so each turn has a new order.
+    """
+    expected = next(iter(calls.values()))()
+    times: dict[str, list[float]] = {}
     for name, call in calls.items():
         error = max(float((a - b).norm() / b.norm()) for a, b in zip(call(), expected, strict=True))
         if not error < 2e-2:
             print(f"{name} is off by {error:.2g}", file=sys.stderr)
             continue
-        times[name] = [0.0] * 3
-    for turn in range(3):
-        for name in times:
-            times[name][turn] = do_bench(calls[name], warmup=10, rep=40, return_mode="median")
-    return {name: sorted(turns)[1] for name, turns in times.items()}
+        times[name] = []
+    for turn in range(_TURNS):
+        for name in random.Random(turn).sample(list(times), len(times)):
+            times[name].append(do_bench(calls[name], warmup=10, rep=40, return_mode="median"))
+    return {name: statistics.median(turns) for name, turns in times.items()}
 
 
 def _forward(attend: Attend, tensors: Sequence[Tensor]) -> Sequence[Tensor]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,13 +13,13 @@ from accel._formats import FORMATS, PER_HEAD, Encoding
 from accel._quantized import Cache, encoding_of, parts_of
 from accel.kernels import storage
 from accel.kernels.append import AppendPointers, AppendSizes, Encoder, append_tokens
-from accel.kernels.launch import Constant, Kernel, Pointer, Runtime
+from accel.kernels.launch import Constant, Kernel, Runtime
+from accel.kernels.lowering import operands_of
 from accel.kernels.splitk_grid import cdiv, next_power_of_2
 from accel.kernels.storage import View
 
 _TILE_ELEMENTS = 1024
 _NAN_CODES = {"fp8": 0x7F, "fp8_e4m3fnuz": 0x80, "fp8_e5m2": 0x7F}
-_RANKS = {"kv_lens": 1, "cu_seqlens": 1}  # The other tensors that hold no heads have 2.
 
 
 class AppendLaunch:
@@ -29,24 +28,12 @@ class AppendLaunch:
     def __init__(self, call: Append) -> None:
         self._call = call
         views = _views(call)
-        pointers, strides, steps = [], [], []
-        tensors = *append_tensors(call), None
-        for name, tensor in zip(AppendPointers._fields, tensors, strict=True):
-            pointer: Any = None
-            axes: Any = None
-            if view := views.get(name):
-                pointer, axes = Pointer(view.dtype, view.alignment), view.strides
-            elif tensor is not None:
-                pointer = Pointer(tensor.dtype)
-                axes = storage.axis_strides(tensor, _RANKS.get(name, 2))
-            pointers.append(pointer)
-            strides.append(axes)
-            steps.append(axes and ("i64",) * len(axes))
-
-        self._strides, self._encoders = AppendPointers._make(strides), _encoders(call, views)
+        tensors = dict(zip(AppendPointers._fields, (*append_tensors(call), None), strict=True))
+        pointers, strides, _ = operands_of(tensors, views, wide=True)
+        self._strides, self._encoders = AppendPointers(**strides), _encoders(call, views)
         signature = (
-            AppendPointers._make(pointers),
-            AppendPointers._make(steps),
+            AppendPointers(**pointers),
+            AppendPointers._make(axes and ("i64",) * len(axes) for axes in self._strides),
             AppendSizes._make(["i32"] * len(AppendSizes._fields)),
             *map(Constant, self._encoders),
             "i32",

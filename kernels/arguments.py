@@ -216,6 +216,8 @@ class FlashVariant(Tiles):
     """Whether any tile can go without a mask."""
     defers_scale: bool
     """Whether scores are the plain product, whose scale then joins the exponential's own."""
+    descriptors: bool
+    """Whether the loop reads its tiles through tensor descriptors."""
     d_q_vector: int
     d_k_vector: int
     d_v_vector: int

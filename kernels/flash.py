@@ -9,14 +9,14 @@ from accel.kernels.addressing import (
     Rows,
     Sequence,
     find_keys,
-    load_sequence,
     query_offsets,
     store_result,
     tile_rows,
 )
 from accel.kernels.arguments import Call, FlashGrid, FlashPointers, FlashStrides, Sizes, Terms
 from accel.kernels.dropout import dropped
-from accel.kernels.flash_tiles import Span, find_tile, has_edges, keys_of_rows, tile_at, walk
+from accel.kernels.flash_reads import Pair, open_keys, read_keys
+from accel.kernels.flash_tiles import Span, find_queries, has_edges, keys_of_rows, tile_at, walk
 from accel.kernels.keys import Queries, load_keys, load_queries, multiply
 from accel.kernels.scores import masked_scores
 from accel.kernels.softmax import LOG2_E, State, empty_state, exp, raise_peak
@@ -43,6 +43,7 @@ def _fold_keys(
     kv_head: tl.tensor,
     q: Queries,
     sums: State,
+    source: Pair,
     span: Span,
     IS_EDGE: tl.constexpr,
     C: tl.constexpr,
@@ -52,13 +53,16 @@ def _fold_keys(
         first = tile_at(span, step, IS_EDGE)
         keys = first + tl.arange(0, C.block_n)
         place = find_keys(call, seq, kv_head, first, span.end, C, IS_EDGE)
-        k = load_keys(call, place, C)
+        if C.descriptors:
+            block, v = read_keys(call, source, first, place, C)
+            k = (block,)
+        else:
+            k, v = load_keys(call, place, C), load_values(call, place, keys < span.end, C)
         if C.defers_scale:
             product = tl.dot(q.planes[0], k[0].T, input_precision="ieee")
         else:
             product = multiply(call, q, k, place, C)
         scores = masked_scores(call, seq, rows, keys, span.end, product, IS_EDGE, False, C)
-        v = load_values(call, place, keys < span.end, C)
         if C.v.is_plain:
             peak, weights, decay = weigh(call, sums.peak, scores, C)
             kept = dropped(call, seq, rows, keys, weights, False).to(v.dtype)
@@ -79,23 +83,19 @@ def flash_forward(
     C: tl.constexpr,
 ) -> None:
     call = Call(ptr, stride, size, term, grid)
-    b, kv_head, q_tile = find_tile(
-        call, ptr.cu_seqlens_q, stride.cu_seqlens_q, C.group, C.rows, True
-    )
-    seq = load_sequence(call, b)
-    if q_tile * C.rows >= seq.q_len * C.group:
+    seq, kv_head, q_tile, is_idle = find_queries(call, C)
+    if is_idle:
         return
-    rows, span = (
-        tile_rows(seq, kv_head, q_tile, C.block_m, C, C.copies),
-        keys_of_rows(call, seq, q_tile, C),
-    )
+    rows = tile_rows(seq, kv_head, q_tile, C.block_m, C, C.copies)
+    span = keys_of_rows(call, seq, q_tile, C)
 
+    source = open_keys(call, seq, kv_head, span.end, C)
     q = load_queries(call, query_offsets(call, seq, rows, C), kv_head, C)
     sums = empty_state(C.block_m, C.v.block) if C.v.is_plain else begin_codes(C)
     if C.has_inner:
-        sums = _fold_keys(call, seq, rows, kv_head, q, sums, span, False, C)
+        sums = _fold_keys(call, seq, rows, kv_head, q, sums, source, span, False, C)
     if has_edges(span):
-        sums = _fold_keys(call, seq, rows, kv_head, q, sums, span, True, C)
+        sums = _fold_keys(call, seq, rows, kv_head, q, sums, source, span, True, C)
 
     state = sums if C.v.is_plain else end_codes(call, sums, kv_head, C)
     if C.copies > 1 or not C.v.is_plain:

@@ -26,8 +26,10 @@ from accel.kernels.addressing import (
 )
 from accel.kernels.arguments import Call, FlashGrid, FlashPointers, FlashStrides, Sizes, Terms
 from accel.kernels.dropout import dropped
+from accel.kernels.flash_reads import Pair, open_keys, open_rows, read_keys, read_rows
 from accel.kernels.flash_tiles import (
     Span,
+    find_queries,
     find_tile,
     has_edges,
     keys_of_rows,
@@ -35,7 +37,6 @@ from accel.kernels.flash_tiles import (
     tile_at,
     walk,
 )
-from accel.kernels.scales import as_fp32
 from accel.kernels.scores import bias_offsets, by_row, cap_slope, masked_scores, visible_keys
 from accel.kernels.softmax import LOG2_E, exp
 
@@ -44,14 +45,10 @@ from accel.kernels.softmax import LOG2_E, exp
 def _row_terms(
     call: Call, seq: Sequence, kv_head: tl.tensor, first: tl.tensor, C: tl.constexpr
 ) -> tl.tensor:
-    """Each row's LSE and delta are one word, in the order of the rows, to be cheap to load."""
+    """Each row's LSE and delta lie together, in the order of the rows: one copy loads a tile's."""
     token = (outer_of(call, seq) * call.size.kv_heads + kv_head) * call.size.queries + seq.q_start
-    return call.ptr.row_terms + (token * C.group + first) + tl.arange(0, C.block_m)
-
-
-@triton.jit
-def _as_bits(x: tl.tensor) -> tl.tensor:
-    return x.to(tl.uint32, bitcast=True).to(tl.int64)
+    within = 2 * tl.arange(0, C.block_m)[:, None] + tl.arange(0, 2)[None, :]
+    return call.ptr.row_terms + 2 * (token * C.group + first) + within
 
 
 @triton.jit
@@ -97,6 +94,7 @@ def _sum_over_keys(
     lse: tl.tensor,
     delta: tl.tensor,
     d_q: tl.tensor,
+    source: Pair,
     span: Span,
     IS_EDGE: tl.constexpr,
     C: tl.constexpr,
@@ -107,8 +105,7 @@ def _sum_over_keys(
         first = tile_at(span, step, IS_EDGE)
         keys = first + tl.arange(0, C.block_n)
         place = find_keys(call, seq, kv_head, first, span.end, C, IS_EDGE)
-        k = load_tile(ptr.k, stride.k, place, C.k.vector, C.k.dim, C.k.block)
-        v = load_tile(ptr.v, stride.v, place, C.v.vector, C.v.dim, C.v.block)
+        k, v = read_keys(call, source, first, place, C)
         product = tl.dot(q, k.T, input_precision="ieee")
         d_weights = tl.dot(d_out, v.T, input_precision="ieee")
         _, d_scores, d_product = _differentiate(
@@ -133,14 +130,12 @@ def flash_backward_q(
 ) -> None:
     """It also leaves each row's terms for the other kernel, and adds to the bias's gradient."""
     call = Call(ptr, stride, size, term, grid)
-    b, kv_head, q_tile = find_tile(
-        call, ptr.cu_seqlens_q, stride.cu_seqlens_q, C.group, C.rows, True
-    )
-    seq = load_sequence(call, b)
-    if q_tile * C.rows >= seq.q_len * C.group:
+    seq, kv_head, q_tile, is_idle = find_queries(call, C)
+    if is_idle:
         return
     rows, span = tile_rows(seq, kv_head, q_tile, C.block_m, C), keys_of_rows(call, seq, q_tile, C)
 
+    source = open_keys(call, seq, kv_head, span.end, C)
     place, row = query_place(seq, rows), lse_offsets(call, seq, rows, C)
     q = load_tile(ptr.q, stride.q, place, C.q_vector, C.k.dim, C.k.block)
     d_out = load_tile(ptr.d_out, stride.d_out, place, C.d_out_vector, C.v.dim, C.v.block)
@@ -152,14 +147,18 @@ def flash_backward_q(
     lse = tl.where(lse == float("-inf"), float("inf"), lse)  # A row with no key has weights of 0.
     if C.defers_scale:
         lse *= LOG2_E
-    terms = _as_bits(lse) | _as_bits(delta) << 32
-    tl.store(_row_terms(call, seq, kv_head, q_tile * C.rows, C), terms, rows.live)
+    terms = tl.join(lse, delta)
+    tl.store(_row_terms(call, seq, kv_head, q_tile * C.rows, C), terms, rows.live[:, None])
 
     d_q = tl.full(q.shape, 0.0, tl.float32)
     if C.has_inner:
-        d_q = _sum_over_keys(call, seq, rows, kv_head, q, d_out, lse, delta, d_q, span, False, C)
+        d_q = _sum_over_keys(
+            call, seq, rows, kv_head, q, d_out, lse, delta, d_q, source, span, False, C
+        )
     if has_edges(span):
-        d_q = _sum_over_keys(call, seq, rows, kv_head, q, d_out, lse, delta, d_q, span, True, C)
+        d_q = _sum_over_keys(
+            call, seq, rows, kv_head, q, d_out, lse, delta, d_q, source, span, True, C
+        )
     store_tile(ptr.d_q, stride.d_q, place, d_q * term.scale, rows.live, C.d_q_vector, C.k.dim)
 
 
@@ -174,22 +173,20 @@ def _sum_over_rows(
     v: tl.tensor,
     d_k: tl.tensor,
     d_v: tl.tensor,
+    source: Pair,
     span: Span,
     IS_EDGE: tl.constexpr,
     C: tl.constexpr,
 ) -> Any:
     """Tiles are keys by rows here, so that each is the first operand of the next product."""
-    ptr, stride = call.ptr, call.stride
     start, end = walk(span, IS_EDGE)
     for step in range(start, end, C.rows):
         first = tile_at(span, step, IS_EDGE)
         rows = rows_from(seq, kv_head, first, tl.arange(0, C.block_m), IS_EDGE, C)
-        place = query_place(seq, rows)
-        q = load_tile(ptr.q, stride.q, place, C.q_vector, C.k.dim, C.k.block)
-        d_out = load_tile(ptr.d_out, stride.d_out, place, C.d_out_vector, C.v.dim, C.v.block)
+        q, d_out = read_rows(call, source, first, query_place(seq, rows), C)
         address = _row_terms(call, seq, kv_head, first, C)
-        terms = tl.load(address, rows.live, other=0) if IS_EDGE else tl.load(address)
-        lse, delta = as_fp32(terms.to(tl.uint32)), as_fp32((terms >> 32).to(tl.uint32))
+        terms = tl.load(address, rows.live[:, None], other=0.0) if IS_EDGE else tl.load(address)
+        lse, delta = tl.split(terms)
         if IS_EDGE:
             lse = tl.where(rows.live, lse, float("inf"))
         product = tl.dot(k, q.T, input_precision="ieee")
@@ -222,12 +219,17 @@ def flash_backward_kv(
     keys, place = first + tl.arange(0, C.block_n), find_keys(call, seq, kv_head, first, end, C)
     span = rows_of_keys(call, seq, first, tl.minimum(first + C.block_n, end) - 1, C)
 
+    source = open_rows(call, seq, kv_head, C)
     k = load_tile(ptr.k, stride.k, place, C.k.vector, C.k.dim, C.k.block)
     v = load_tile(ptr.v, stride.v, place, C.v.vector, C.v.dim, C.v.block)
     d_k, d_v = tl.full(k.shape, 0.0, tl.float32), tl.full(v.shape, 0.0, tl.float32)
     if C.has_inner:
-        d_k, d_v = _sum_over_rows(call, seq, kv_head, keys, end, k, v, d_k, d_v, span, False, C)
+        d_k, d_v = _sum_over_rows(
+            call, seq, kv_head, keys, end, k, v, d_k, d_v, source, span, False, C
+        )
     if has_edges(span):
-        d_k, d_v = _sum_over_rows(call, seq, kv_head, keys, end, k, v, d_k, d_v, span, True, C)
+        d_k, d_v = _sum_over_rows(
+            call, seq, kv_head, keys, end, k, v, d_k, d_v, source, span, True, C
+        )
     store_tile(ptr.d_k, stride.d_k, place, d_k * term.scale, keys < end, C.d_k_vector, C.k.dim)
     store_tile(ptr.d_v, stride.d_v, place, d_v, keys < end, C.d_v_vector, C.v.dim)

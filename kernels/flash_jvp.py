@@ -13,7 +13,6 @@ from accel.kernels.addressing import (
     Rows,
     Sequence,
     find_keys,
-    load_sequence,
     load_tile,
     lse_offsets,
     query_place,
@@ -25,7 +24,7 @@ from accel.kernels.addressing import (
 from accel.kernels.arguments import Call, FlashGrid, FlashPointers, FlashStrides, Sizes, Terms
 from accel.kernels.dropout import dropped
 from accel.kernels.flash import weigh
-from accel.kernels.flash_tiles import Span, find_tile, has_edges, keys_of_rows, tile_at, walk
+from accel.kernels.flash_tiles import Span, find_queries, has_edges, keys_of_rows, tile_at, walk
 from accel.kernels.scores import cap_slope, masked_scores
 from accel.kernels.softmax import State, empty_state, normalise
 
@@ -98,11 +97,8 @@ def flash_jvp(
     C: tl.constexpr,
 ) -> None:
     call = Call(ptr, stride, size, term, grid)
-    b, kv_head, q_tile = find_tile(
-        call, ptr.cu_seqlens_q, stride.cu_seqlens_q, C.group, C.rows, True
-    )
-    seq = load_sequence(call, b)
-    if q_tile * C.rows >= seq.q_len * C.group:
+    seq, kv_head, q_tile, is_idle = find_queries(call, C)
+    if is_idle:
         return
     rows, span = tile_rows(seq, kv_head, q_tile, C.block_m, C), keys_of_rows(call, seq, q_tile, C)
 

@@ -6,8 +6,6 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-import torch
-
 from accel._device import Device
 from accel._problem import Problem, Spec
 from accel._tuning.config import WHOLE_HEAD, Config
@@ -23,7 +21,7 @@ from accel.kernels.arguments import (
 from accel.kernels.flash import flash_forward
 from accel.kernels.flash_backward import flash_backward_kv, flash_backward_q
 from accel.kernels.flash_jvp import flash_jvp
-from accel.kernels.launch import Constant, Kernel, Pointer, Runtime
+from accel.kernels.launch import CAN_LEND_SCRATCH, Constant, Kernel, Pointer, Runtime
 from accel.kernels.splitk_grid import cdiv, row_copies
 
 _KERNELS = {
@@ -33,6 +31,18 @@ _KERNELS = {
     "flash_backward_kv": flash_backward_kv,
 }
 _UNSTRIDED = FlashPointers._fields[len(FlashStrides._fields) :]
+_ALIGNMENTS = {"out": 16, "row_terms": 8}
+
+
+def _can_describe(name: str, spec: Spec, views: lowering.Views, rows: int) -> bool:
+    """Whether the tiles that the kernel's loop reads are aligned boxes of their tensors."""
+    if name == "flash_backward_kv":
+        walked, is_box = ("q", "d_out"), rows % spec.group == 0
+    else:
+        walked, is_box = ("k", "v"), not spec.page_size and name != "flash_jvp"
+    return is_box and all(
+        (view := views[x]) and view.alignment == 16 and view.strides[1] for x in walked
+    )
 
 
 class Flash:
@@ -67,6 +77,10 @@ class Flash:
             defers_scale=is_plain
             and spec.scale > 0
             and not spec.uses("softcap", "alibi_slopes", "bias"),
+            descriptors=CAN_LEND_SCRATCH
+            and bool(dict(config.options).get("descriptors"))
+            and is_plain
+            and _can_describe(name, spec, views, rows),
         )
 
         if name == "flash_backward_kv":
@@ -82,10 +96,8 @@ class Flash:
         for field in _UNSTRIDED:
             tensor = extras.get(field)
             operands.pointers[field] = (
-                None if tensor is None else Pointer(tensor.dtype, 16 * (field == "out"))
+                None if tensor is None else Pointer(tensor.dtype, _ALIGNMENTS.get(field, 0))
             )
-        if operands.pointers["row_terms"] is not None:
-            operands.pointers["row_terms"] = Pointer(torch.int64)
         signature = (
             FlashPointers(**operands.pointers),
             FlashStrides(**operands.stride_types),

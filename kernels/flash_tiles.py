@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from accel.kernels.addressing import Sequence, offset
+from accel.kernels.addressing import Sequence, load_sequence, offset
 from accel.kernels.arguments import Call
 from accel.kernels.scores import visible_keys
 
@@ -45,6 +45,16 @@ def find_tile(
             width -= width // 2
         tile -= first
     return b, kv_head, tile
+
+
+@triton.jit
+def find_queries(call: Call, C: tl.constexpr) -> Any:
+    """For a program with a tile of rows: its sequence, KV head and tile, and whether it is idle."""
+    b, kv_head, q_tile = find_tile(
+        call, call.ptr.cu_seqlens_q, call.stride.cu_seqlens_q, C.group, C.rows, True
+    )
+    seq = load_sequence(call, b)
+    return seq, kv_head, q_tile, q_tile * C.rows >= seq.q_len * C.group
 
 
 @triton.jit

@@ -8,6 +8,7 @@ built where there is no GPU.
 
 from __future__ import annotations
 
+import contextvars
 import copy
 import functools
 import math
@@ -40,6 +41,9 @@ _ELEMENT_TYPES = {
     torch.int32: "i32",
     torch.int64: "i64",
 }
+
+# Until 3.6, Triton had one allocator for the process, which is the user's to set.
+CAN_LEND_SCRATCH = tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 6)
 
 Launch = Callable[..., None]
 """Takes a stream of the current device, the kernel's tensors with None for an absent one, and any
@@ -113,6 +117,8 @@ class Kernel:
         binary = _load(self, device)
         # What binary[grid](...) calls, less the profiler's hooks, which cost a quarter of a launch.
         run, function, metadata = binary.run, binary.function, binary.packed_metadata
+        if getattr(binary.metadata, "global_scratch_size", 0):
+            run = _with_scratch(run, device)
         # The launcher unpacks plain tuples much faster than named ones.
         scalars = tuple(tuple(x) if isinstance(x, tuple) else x for x in scalars)
 
@@ -190,6 +196,17 @@ class Runtime:
                 return function(argument)
 
         return on_device
+
+
+def _with_scratch(run: Launch, device: torch.device) -> Launch:
+    """Lends Triton the memory in which a kernel makes its descriptors, for these launches alone."""
+
+    def allocate(size: int, alignment: int, stream: int | None) -> torch.Tensor:
+        return torch.empty(size, dtype=torch.uint8, device=device)
+
+    context = contextvars.Context()
+    context.run(triton.set_allocator, allocate)
+    return lambda *arguments: context.copy().run(run, *arguments)
 
 
 def _reinterpreted(tensor: torch.Tensor, dtype: torch.dtype) -> Any:

@@ -23,8 +23,10 @@ SIZE_TYPES = Sizes._make(["i32"] * len(Sizes._fields))
 TERM_TYPES = Terms("fp32", "fp32", "i32", "i32", "i32")
 
 # Tensors that hold no heads. Those that are not here have one axis.
-_RANKS = {"block_table": 2, "bias": 4, "d_bias": 4, "draft_mask": 3, "alibi_slopes": 2}
-_OWN_OPTIONS = ("prefetch", "cudnn")  # A table's, which are not Triton's.
+_RANKS = {"bias": 4, "d_bias": 4, "draft_mask": 3} | dict.fromkeys(
+    ("block_table", "alibi_slopes", "positions", "rotary_cos", "rotary_sin"), 2
+)
+_OWN_OPTIONS = ("prefetch", "cudnn", "descriptors")  # A table's, which are not Triton's.
 
 Views = Mapping[str, View | None]
 

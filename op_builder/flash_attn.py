@@ -44,7 +44,8 @@ class FlashAttentionBuilder(OpBuilder):
     BUILD_VAR = "ACCEL_BUILD_FLASH_ATTN"
     _OTHER_BUILD_VARS = ("DS_BUILD_FlashAttention",)
     _SOURCES = (
-        "flash.py", "flash_backward.py", "flash_jvp.py", "flash_tiles.py", "dropout.py",
+        "flash.py", "flash_backward.py", "flash_jvp.py", "flash_tiles.py", "flash_reads.py",
+        "dropout.py",
         "addressing.py", "scores.py", "softmax.py", "keys.py", "values.py", "codes.py", "scales.py",
     )  # fmt: skip
 

@@ -1,6 +1,7 @@
 """The FlashAttention kernels: outputs, gradients and tangents against fp64 autograd."""
 
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -66,8 +67,37 @@ def test_random_prefills_into_every_kind_of_cache(triton, always_prefill, number
     triton.check(q, k, v, **options)
 
 
+@pytest.fixture
+def descriptors(monkeypatch, forgetful):
+    """Table rows that ask for them, on a card that has them or in the interpreter."""
+    row_of = flash_kernels.row_of
+
+    def asking(name, spec, device):
+        row = row_of(name, spec, device)
+        if device.vendor == "cpu" or (device.vendor == "cuda" and device.capability >= (9, 0)):
+            row = replace(row, config=replace(row.config, options=(("descriptors", True),)))
+        return row
+
+    monkeypatch.setattr(flash_kernels, "row_of", asking)
+
+
+@pytest.mark.parametrize("heads", [2, 6, 8])
+def test_descriptors_end_where_each_sequence_does(triton, descriptors, heads):
+    q, k, v = (randn(n, h, 40).half() for n, h in [(150, heads), (200, 2), (200, 2)])
+    k[130:140] = v[130:140] = k[:3] = v[:3] = NAN
+    offsets = {"cu_seqlens_q": ints([0, 131, 131, 150]), "cu_seqlens_k": ints([0, 140, 150, 200])}
+    options = {"kv_starts": ints([3, 0, 5]), "kv_lens": ints([127, 10, 45]), **offsets}
+    leaves, upstream = [x.requires_grad_() for x in (q, k, v)], torch.randn_like(q)
+    out, exact = attend(*leaves, **options), oracle.attention(*leaves, **options)[0]
+    assert_matches(out.detach(), exact.detach())
+    found, expected = (torch.autograd.grad(x, leaves, upstream) for x in (out, exact))
+    assert_derivatives_match(found, [x.nan_to_num() for x in expected], q.dtype)
+
+
 @pytest.mark.parametrize("number", range(40))
-def test_random_gradients(triton, number):
+def test_random_gradients(triton, number, request):
+    if number % 2:
+        request.getfixturevalue("descriptors")
     rng, tensors, options = prefill_call(number, triton.dtypes)
     if "block_table" in options:
         table = options.pop("block_table")

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from accel._device import Device
 from accel._tuning.candidates import vendor_options
 from accel._tuning.config import Config
@@ -47,6 +49,8 @@ def flash_candidates(device: Device, kernel: str, head_dim: int) -> list[Config]
         options = tuple(("maxnreg", registers) for registers in cap)
         if device.vendor == "cuda":
             found.append(Config(rows, keys, warps, stages, 1, options))
+            if device.capability >= (9, 0) and kernel != "flash_jvp":
+                found.append(replace(found[-1], options=(*options, ("descriptors", True))))
         else:
             found.append(Config(rows, keys, warps, 1, 1, vendor_options(device)[0]))
     return list(dict.fromkeys(found))

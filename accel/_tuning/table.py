@@ -44,6 +44,7 @@ VENDOR_OPTIONS: Mapping[str, Mapping[str, Collection[Any]]] = {
         "prefetch": (False, True),
         "maxnreg": range(32, 256),
         "cudnn": (False, True),
+        "descriptors": (False, True),
     },
     "rocm": {"waves_per_eu": range(9), "matrix_instr_nonkdim": (0, 16, 32), "kpack": (1, 2)},
     "xpu": {"grf_mode": ("default", "auto", "small", "large", "128", "256")},
