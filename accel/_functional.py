@@ -54,6 +54,7 @@ def attention(q: Tensor, k: Cache, v: Cache, **options: Any) -> Any:
         sinks: `[Hq]` logits that join the softmax's denominator.
         dropout_p: follows torch's generator.
         return_lse: also returns the natural-log LSE, `[B, Hq, Sq]` (packed: `[Hq, total]`).
+        out_dtype: in place of q's. fp32 keeps partial results unrounded for `merge`.
         batch_invariant: a sequence's result has the same bits whatever else is in the batch.
         num_splits, backend: override the choices that `explain` shows.
     """

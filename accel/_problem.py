@@ -44,6 +44,7 @@ class Problem(NamedTuple):
     num_splits: int | None = None
     batch_invariant: bool = False
     backend: str | None = None
+    out_dtype: torch.dtype | None = None
 
     @property
     def tensors(self) -> tuple[Tensor | None, ...]:
@@ -110,6 +111,7 @@ class Options(TypedDict, total=False):
     num_splits: int | None
     batch_invariant: bool
     backend: str | None
+    out_dtype: torch.dtype | None
 
 
 @dataclass(frozen=True)
@@ -117,6 +119,7 @@ class Spec:
     """What dispatch and tuning know of a valid `Problem`."""
 
     dtype: torch.dtype
+    out_dtype: torch.dtype
     batch: int
     queries: int
     """Queries per sequence; when they are packed, in all sequences."""

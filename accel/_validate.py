@@ -67,6 +67,7 @@ def validate(problem: Problem) -> Spec:
     left, right = window_sides(problem.window)
     spec = Spec(
         dtype=problem.q.dtype,
+        out_dtype=problem.out_dtype or problem.q.dtype,
         batch=batch,
         queries=queries,
         slots=slots,
@@ -132,6 +133,8 @@ def _check_options(problem: Problem) -> None:
         raise ValueError(f"dropout_p: expected 0 with batch_invariant, got {problem.dropout_p}")
     if problem.num_splits is not None:
         check_count("num_splits", problem.num_splits, 1)
+    if problem.out_dtype is not None and problem.out_dtype not in FLOATS:
+        raise TypeError(f"out_dtype: expected one of {FLOATS} or None, got {problem.out_dtype!r}")
 
 
 def window_sides(window: Window | None) -> Window:

@@ -87,9 +87,9 @@ def _without_keys(problem: Problem, spec: Spec) -> Result:
     inputs = [x for x in inputs if x.dtype == spec.dtype]
     terms = problem.bias, problem.alibi_slopes, problem.sinks
     inputs += [x[None] for x in terms if x is not None and x.is_floating_point()]
-    zero = torch.stack([x[..., :0].sum().to(spec.dtype) for x in inputs]).sum()
+    zero = torch.stack([x[..., :0].sum().to(spec.out_dtype) for x in inputs]).sum()
     out = zero.expand(spec.out_shape).clone(memory_format=torch.contiguous_format)
-    lse = (_lse_without_keys(problem, spec) + zero)[:, None].expand(spec.lse_shape)
+    lse = (_lse_without_keys(problem, spec) + zero.to(spec.dtype))[:, None].expand(spec.lse_shape)
     return out, lse.clone(memory_format=torch.contiguous_format) if problem.return_lse else None
 
 
@@ -124,8 +124,8 @@ def _attend_group(problem: Problem, spec: Spec, group: Group, attend: Attend) ->
     for chunk in chunks:
         out, lse = _attend_queries(problem, spec, group, chunk, attend)
         if spec.v_encoding is not None and spec.v_encoding.has_shift:  # As dequantising does.
-            out = out.clamp(torch.finfo(spec.dtype).min, torch.finfo(spec.dtype).max)
-        outs.append(out.flatten(1, 2).transpose(1, 2).to(spec.dtype))
+            out = out.clamp(torch.finfo(spec.out_dtype).min, torch.finfo(spec.out_dtype).max)
+        outs.append(out.flatten(1, 2).transpose(1, 2).to(spec.out_dtype))
         if problem.return_lse and lse is not None:
             lses.append(lse.flatten(1, 2).transpose(1, 2))
     return _join(outs, 1), _join(lses, 1) if lses else None
@@ -192,7 +192,8 @@ def _block(
     if problem.draft_mask is not None:
         conditions.append(_draft_keep(problem.draft_mask, group, queries, keys))
 
-    dtype = accumulator(spec.dtype) if spec.uses(QUANTIZED) else spec.dtype
+    is_widened = spec.uses(QUANTIZED) or spec.out_dtype != spec.dtype
+    dtype = accumulator(spec.dtype) if is_widened else spec.dtype
     q = group.q[:, queries].to(dtype).transpose(1, 2).unflatten(1, heads)
     k, v = _heads_first(group.k, keys, dtype), _heads_first(group.v, keys, dtype)
     if problem.batch_invariant:  # The order of a library's sums can depend on alignment.

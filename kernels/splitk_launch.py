@@ -44,7 +44,7 @@ class SplitK:
         self._strides = Strides(**operands.strides)
         pointers = Pointers(
             **operands.pointers,
-            out=Pointer(spec.dtype, 16),
+            out=Pointer(spec.out_dtype, 16),
             lse=Pointer(torch.float32) if problem.return_lse else None,
             partials=Pointer(torch.float32, 16),
             arrivals=Pointer(torch.int32),
@@ -75,7 +75,7 @@ class SplitK:
         scalars = self._strides, lowering.sizes_of(problem, spec), lowering.terms_of(problem, spec)
         launch = self.kernel.bind(device, programs, *scalars, self.grid, self.variant)
         runtime = Runtime(device)
-        new_out = runtime.allocator(spec.out_shape, spec.dtype)
+        new_out = runtime.allocator(spec.out_shape, spec.out_dtype)
         new_lse = runtime.allocator(spec.lse_shape, torch.float32)
         is_plain = not spec.uses(QUANTIZED)
 

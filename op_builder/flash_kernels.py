@@ -76,7 +76,8 @@ def new_results(problem: Problem, device: torch.device | None = None) -> tuple[T
     """An empty output and LSE."""
     q = problem.q
     *outer, queries, heads, _ = q.shape
-    out = q.new_empty((*outer, queries, heads, problem.v.shape[-1]), device=device)
+    shape = *outer, queries, heads, problem.v.shape[-1]
+    out = q.new_empty(shape, dtype=problem.out_dtype, device=device)
     return out, q.new_empty((*outer, heads, queries), dtype=torch.float32, device=device)
 
 
@@ -117,6 +118,7 @@ def backward(
     *outer, queries, heads, _ = problem.q.shape
     kv_heads = d_k.shape[-2]
     row_terms = lse.new_empty((*outer, kv_heads, queries, heads // kv_heads, 2))
+    d_out = d_out.to(problem.q.dtype)
     if d_out.stride(-1) != 1:  # As after sum(). A copy costs less than narrow loads in every tile.
         d_out = d_out.contiguous()
     d_bias = _new_bias_gradient(problem) if wants_bias else None

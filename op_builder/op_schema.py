@@ -13,7 +13,8 @@ TENSORS = (*TENSOR_NAMES, "k_scales", "v_scales")
 SCHEMA = ", ".join(f"Tensor{'?' * (name not in ('q', 'k', 'v'))} {name}" for name in TENSORS) + (
     ", str? k_format, str? v_format, float? scale, bool causal, SymInt? left, SymInt? right, "
     "str align, SymInt? max_seqlen_q, SymInt? max_seqlen_k, float? softcap, float dropout_p, "
-    "bool return_lse, SymInt? num_splits, bool batch_invariant, str? backend"
+    "bool return_lse, SymInt? num_splits, bool batch_invariant, str? backend, "
+    "ScalarType? out_dtype"
 )
 
 
@@ -22,7 +23,7 @@ def flatten(problem: Problem) -> tuple[Any, ...]:
         *tensors_of(problem), parts_of(problem.k)[2], parts_of(problem.v)[2], problem.scale,
         problem.causal, *window_sides(problem.window), problem.align, problem.max_seqlen_q,
         problem.max_seqlen_k, problem.softcap, problem.dropout_p, problem.return_lse,
-        problem.num_splits, problem.batch_invariant, problem.backend,
+        problem.num_splits, problem.batch_invariant, problem.backend, problem.out_dtype,
     )  # fmt: skip
 
 

@@ -35,6 +35,7 @@ class ReferenceBackend(Backend):
     name = "reference"
     features = SHARED_FEATURES | {
         "dropout_p",
+        "out_dtype",
         GRADIENTS,
         SLOPE_GRADIENTS,
         SUBCLASSES,

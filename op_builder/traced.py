@@ -81,6 +81,7 @@ def _attention(*arguments: Any) -> tuple[Tensor, Tensor]:
 def _attention_shapes(*arguments: Any) -> tuple[Tensor, Tensor]:
     problem = unflatten(arguments)
     spec, q = validate(problem), problem.q
+    out = q.new_empty(spec.out_shape, dtype=spec.out_dtype)
     if not problem.return_lse:
-        return q.new_empty(spec.out_shape), q.new_empty(0)
-    return q.new_empty(spec.out_shape), q.new_empty(spec.lse_shape, dtype=accumulator(q.dtype))
+        return out, out.new_empty(0)
+    return out, q.new_empty(spec.lse_shape, dtype=accumulator(q.dtype))

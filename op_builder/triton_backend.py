@@ -58,7 +58,7 @@ def _takes_flash(spec: Spec, device: Device) -> bool:
 
 class TritonBackend(Backend):
     name = "triton"
-    features = SHARED_FEATURES | {*flash_backend.FEATURES}
+    features = SHARED_FEATURES | {"out_dtype", *flash_backend.FEATURES}
 
     def unavailable(self, device: Device) -> list[str]:
         return triton_support.unavailable(device)

@@ -292,3 +292,16 @@ def test_latent_attention_reads_its_cache_once(triton):
     for v, is_shared in ((k[..., :512], True), (k[..., 64:], False), (k.clone()[..., :512], False)):
         assert ("read with it" in str(accel.explain(q, k, v, backend="triton"))) == is_shared
         triton.check(q, k, v)
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(1, 40), (70, 40), (0, 40), (1, 0)])
+def test_an_fp32_result_is_not_rounded_to_the_queries_dtype(each, queries, keys):
+    q, k, v = qkv(queries=queries, keys=keys, dtype=torch.float16)
+    q = torch.zeros_like(q)  # Every weight is then exact.
+    if each.backend == "ipex":
+        with pytest.raises(accel.BackendError, match="out_dtype"):
+            each(q, k, v, out_dtype=torch.float32)
+        return
+    out = each(q, k, v, out_dtype=torch.float32)
+    assert out.dtype == torch.float32
+    assert_matches(out, oracle.attention(q, k, v)[0])

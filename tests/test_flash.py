@@ -459,3 +459,17 @@ def test_with_one_key_the_scores_tangent_cancels():
     q, k, v = qkv(queries=30, keys=1, dtype=torch.float16)
     _, tangent = torch.func.jvp(lambda x: attend(x, k, v), (q,), (q * 100,))
     assert tangent.abs().max() < 1e-3
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_an_fp32_result_has_derivatives(compiled):
+    tensors = qkv(queries=9, dtype=torch.float16)
+    leaves = [x.clone().requires_grad_() for x in tensors]
+    function = torch.compile(attend, backend="aot_eager", fullgraph=True) if compiled else attend
+    out, exact = function(*leaves, out_dtype=torch.float32), oracle.attention(*leaves)[0]
+    assert out.dtype == function(*tensors, out_dtype=torch.float32).dtype == torch.float32
+    found, expected = (torch.autograd.grad(x.square().sum(), leaves) for x in (out, exact))
+    assert_derivatives_match(found, expected, torch.float16)
+    found = torch.func.jvp(lambda *x: attend(*x, out_dtype=torch.float32), tensors, tensors)
+    expected = torch.func.jvp(lambda *x: oracle.attention(*x)[0], tensors, tensors)
+    assert_derivatives_match(found, expected, torch.float16)
