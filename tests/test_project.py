@@ -82,7 +82,7 @@ LAYERS = [
     ("_functional", "_kv_cache"),
     ("distributed",),
     ("__init__",),
-    ("_cli", "__main__"),
+    ("compat", "_cli", "__main__"),
 ]
 
 
@@ -104,7 +104,7 @@ def test_imports_point_one_way():
 
 def test_the_public_surface_is_deliberate():
     public = {name for name in vars(accel) if not name.startswith("_")}
-    assert public == {*accel.__all__, "kernels", "op_builder"}
+    assert public - {"compat"} == {*accel.__all__, "kernels", "op_builder"}
 
 
 def test_every_variable_is_documented():
