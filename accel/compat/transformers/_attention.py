@@ -1,0 +1,120 @@
+"""The attention hook, which each layer calls."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import accel
+from accel.compat.transformers._cache import Stored
+from accel.compat.transformers._masks import Mask, Options
+from accel.compat.transformers._packed import attend_packed
+
+# Models hand every keyword of their `forward` down. These have done their work elsewhere.
+_NOT_FOR_ATTENTION = frozenset({
+    "cache_position", "encoder_attention_mask", "encoder_hidden_states", "labels",
+    "logits_to_keep", "mm_token_type_ids", "num_items_in_batch", "output_hidden_states",
+    "output_router_logits", "position_ids", "return_dict", "seq_idx", "shift_labels",
+    "token_type_ids", "use_cache",
+})  # fmt: skip
+
+
+def attend(
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor | Stored,
+    value: Tensor | Stored,
+    attention_mask: Mask | Tensor | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    *,
+    is_causal: bool | None = None,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    position_bias: Tensor | None = None,
+    cu_seq_lens_q: Tensor | None = None,
+    cu_seq_lens_k: Tensor | None = None,
+    max_length_q: int | None = None,
+    max_length_k: int | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    """Takes `[B, H, S, D]` and returns `[B, S, H, D]`.
+
+    As in eager attention, a mask has the last word on `is_causal` and `sliding_window`.
+    """
+    for name, given in others.items():
+        if name not in _NOT_FOR_ATTENTION and given is not None and given is not False:
+            raise ValueError(
+                f"{name}: attn_implementation='accel' does not support this argument; "
+                "leave it out, or use 'eager'"
+            )
+    q = query.transpose(1, 2)
+    k = key.cache if isinstance(key, Stored) else key.transpose(1, 2)
+    v = value.cache if isinstance(value, Stored) else value.transpose(1, 2)
+
+    options: Options
+    if isinstance(attention_mask, Mask):
+        options = {**attention_mask.options}
+        if options:
+            _check_fit(attention_mask, q.shape[1], k.shape[1])
+        if (used := attention_mask.used) is not None:
+            k, v = k[:, :used], v[:, :used]
+            position_bias = None if position_bias is None else position_bias[..., :used]
+    elif isinstance(attention_mask, Tensor):
+        options = {"bias": _checked_dense(attention_mask)}
+    elif attention_mask is None:
+        is_causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
+        options = _without_mask(bool(is_causal), sliding_window, q.shape[1])
+    else:
+        raise TypeError(f"attention_mask: expected a tensor, got {type(attention_mask).__name__}")
+    if isinstance(key, Stored) and "kv_lens" not in options and "bias" not in options:
+        key.check_full()
+
+    if position_bias is not None:
+        options["bias"] = _masked(position_bias, options.get("bias"))
+    if softcap is not None:
+        options["softcap"] = softcap
+    if s_aux is not None:
+        options["sinks"] = s_aux
+    if dropout:
+        options["dropout_p"] = dropout
+    options["scale"] = scaling
+
+    if cu_seq_lens_q is None and cu_seq_lens_k is None:
+        return accel.attention(q, k, v, **options), None
+    offsets, longest = (cu_seq_lens_q, cu_seq_lens_k), (max_length_q, max_length_k)
+    return attend_packed(q, k, v, offsets, longest, options), None
+
+
+def _check_fit(mask: Mask, queries: int, keys: int) -> None:
+    if mask.shape[2] != queries or mask.shape[3] != keys:
+        raise ValueError(
+            f"attention_mask: made for {mask.shape[2]} queries and {mask.shape[3]} keys, "
+            f"but the layer has {queries} and {keys}"
+        )
+
+
+def _checked_dense(mask: Tensor) -> Tensor:
+    if mask.dtype != torch.bool and not mask.is_floating_point():
+        raise TypeError(f"attention_mask: expected a boolean or additive mask, got {mask.dtype}")
+    return mask
+
+
+def _without_mask(is_causal: bool, sliding_window: int | None, queries: int) -> Options:
+    options: Options = {"causal": is_causal}
+    if queries > 1:  # By transformers' convention, further keys are a static cache's unused slots.
+        options["align"] = "top_left"
+    if sliding_window is not None:
+        options["window"] = sliding_window - 1, sliding_window - 1
+    return options
+
+
+def _masked(position_bias: Tensor, mask: Tensor | None) -> Tensor:
+    if mask is None:
+        return position_bias
+    if mask.dtype == torch.bool:
+        return torch.where(mask, position_bias, -torch.inf)
+    return position_bias + mask

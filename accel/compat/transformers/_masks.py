@@ -1,0 +1,162 @@
+"""The mask hook. Once in a forward pass, it turns a model's mask into `accel.attention` options."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.masking_utils import (
+    bidirectional_mask_function,
+    causal_mask_function,
+    prepare_padding_mask,
+    sdpa_mask,
+)
+from transformers.utils.import_utils import is_tracing
+
+from accel.compat.transformers._opaque import Opaque
+
+Options = dict[str, Any]
+
+
+class Mask(Opaque):
+    """Stands for a mask of `shape`. If `used` is given, `options` are for so many leading keys."""
+
+    MISUSE = (
+        "this model computes with its attention mask, which attn_implementation='accel' keeps as "
+        "lengths; use 'sdpa' or 'eager' for it"
+    )
+    ndim = 4  # With a static cache, `generate` makes the mask and the model is given it as input.
+
+    def __init__(self, shape: tuple[int, ...], options: Options, used: int | None = None) -> None:
+        self.shape, self.options, self.used = shape, options, used
+
+    def to(self, device: torch.device | str | int, non_blocking: bool = False) -> Mask:
+        """For models that are spread over several devices."""
+        if isinstance(device, torch.dtype):
+            raise TypeError(self.MISUSE)
+        moved = {
+            name: x.to(device, non_blocking=non_blocking) if isinstance(x, Tensor) else x
+            for name, x in self.options.items()
+        }
+        return Mask(self.shape, moved, self.used)
+
+
+def make_mask(
+    *,
+    batch_size: int,
+    q_length: int,
+    kv_length: int,
+    q_offset: int | Tensor = 0,
+    kv_offset: int = 0,
+    mask_function: Callable[..., Any] = causal_mask_function,
+    attention_mask: Tensor | Mask | None = None,
+    local_size: int | None = None,
+    allow_is_causal_skip: bool = True,
+    allow_is_bidirectional_skip: bool = False,
+    use_vmap: bool = False,
+    dtype: torch.dtype = torch.float32,
+    device: torch.device | str = "cpu",
+    config: Any = None,
+) -> Mask | Tensor:
+    """Never None, which a model that ignores the attention hook would take for no mask at all."""
+    if isinstance(attention_mask, Mask):
+        return attention_mask
+    shape = batch_size, 1, q_length, kv_length
+    # A new tensor, since a static cache advances its offset in place.
+    end = q_offset + (q_length - kv_offset)
+    has_spare_slots = isinstance(end, Tensor) or end < kv_length
+    is_first_pass = not isinstance(q_offset, Tensor) and q_offset == 0
+
+    # A model withholds this if it lays another pattern over the mask, or computes with it.
+    # transformers withholds it too, from every decode step with a static cache.
+    is_stock = allow_is_causal_skip or allow_is_bidirectional_skip
+    options: Options | None = None
+    if mask_function is causal_mask_function and (is_stock or (has_spare_slots and q_length == 1)):
+        options = {"causal": True}
+    elif mask_function is bidirectional_mask_function and is_stock:
+        options = {}
+    elif is_stock and local_size is not None and _is_window(config, local_size):
+        if allow_is_causal_skip:
+            options = {"causal": True, **_window(local_size - 1, 0, kv_length)}
+        elif is_first_pass and q_length == kv_length:
+            options = _window(local_size, local_size, kv_length)
+
+    if options is None:
+        keep = sdpa_mask(
+            batch_size=batch_size, q_length=q_length, kv_length=kv_length, q_offset=q_offset,
+            kv_offset=kv_offset, mask_function=mask_function, attention_mask=attention_mask,
+            allow_is_causal_skip=False, use_vmap=use_vmap, device=device,
+        )  # fmt: skip
+        if is_stock or (has_spare_slots and mask_function is not bidirectional_mask_function):
+            return Mask(shape, _bounded(keep))
+        # Additive, as models expect of any implementation but SDPA.
+        return torch.where(keep, keep.new_zeros((), dtype=dtype), torch.finfo(dtype).min)
+
+    used, live_end = None, None
+    if has_spare_slots and "causal" in options:
+        if is_first_pass:
+            used = kv_length = q_length
+        elif isinstance(end, Tensor):
+            live_end = end.expand(batch_size)
+        else:
+            live_end = torch.full((batch_size,), end, device=device)
+
+    if attention_mask is not None:
+        keep = prepare_padding_mask(attention_mask, kv_length, kv_offset)
+        keep = keep[:, kv_offset : kv_offset + kv_length].expand(batch_size, -1)
+        may_sync = is_first_pass and q_length > 1 and not is_tracing(keep)
+        options.update(_inspected_padding(keep) if may_sync else _any_padding(keep, live_end))
+    elif live_end is not None:
+        options["kv_lens"] = live_end.contiguous()
+    return Mask(shape, options, used)
+
+
+def _is_window(config: Any, local_size: int) -> bool:
+    """Chunks and models' own local patterns come with a `local_size` too."""
+    layer_types = getattr(config, "layer_types", None)
+    return (
+        local_size == getattr(config, "sliding_window", None)
+        and local_size != getattr(config, "attention_chunk_size", None)
+        and (layer_types is None or "sliding_attention" in layer_types)
+    )
+
+
+def _window(left: int, right: int, keys: int) -> Options:
+    """One that hides nothing is left out, so that plain work stays plain."""
+    return {"window": (left, right)} if left < keys - 1 else {}
+
+
+def _first_kept(keep: Tensor) -> Tensor:
+    return keep.max(-1).indices
+
+
+def _any_padding(keep: Tensor, end: Tensor | None) -> Options:
+    """Lengths bound the work, and the bias hides any holes between them."""
+    starts = _first_kept(keep)
+    options = {"kv_starts": starts, "bias": keep[:, None, None].contiguous()}
+    if end is not None:
+        options["kv_lens"] = (end - starts).clamp(min=0)
+    return options
+
+
+def _inspected_padding(keep: Tensor) -> Options:
+    """Spends one sync to do without the bias, which slows a prefill."""
+    on_host = keep.cpu()
+    earlier, later = on_host[:, :-1], on_host[:, 1:]
+    if on_host.all():
+        return {}
+    if (earlier <= later).all():
+        return {"kv_starts": (~keep).sum(-1)}
+    if (earlier >= later).all():
+        return {"kv_lens": keep.sum(-1), "align": "top_left"}
+    return _any_padding(keep, None)
+
+
+def _bounded(keep: Tensor) -> Options:
+    """A dense mask, and the span of the keys that any query sees."""
+    seen = keep.any(2)[:, 0]
+    starts = _first_kept(seen)
+    ends = (seen * torch.arange(1, seen.shape[1] + 1, device=seen.device)).amax(-1)
+    return {"kv_starts": starts, "kv_lens": ends - starts, "bias": keep}

@@ -1,0 +1,42 @@
+"""Several sequences in one row, as `DataCollatorWithFlattening` gives them."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+import accel
+from accel.compat.transformers._masks import Options
+
+
+def attend_packed(
+    q: Tensor,
+    k: Tensor | accel.QuantizedKV,
+    v: Tensor | accel.QuantizedKV,
+    offsets: tuple[Tensor | None, Tensor | None],
+    longest: tuple[int | None, int | None],
+    options: Options,
+) -> Tensor:
+    """`offsets` and `longest` are the queries' and the keys'."""
+    q_offsets, k_offsets = offsets
+    if q_offsets is None or k_offsets is None:
+        raise ValueError("cu_seq_lens_q, cu_seq_lens_k: expected both or neither")
+    if q.shape[0] != 1 or "kv_lens" in options or "kv_starts" in options:
+        raise ValueError("cu_seq_lens_q: expected a batch of one row, with no padding or past")
+    max_q, max_k = (n if n is None else int(n) for n in longest)
+    if "bias" in options:
+        if max_q is None or max_k is None:
+            raise ValueError("max_length_q, max_length_k: expected both with cu_seq_lens_q")
+        bias = options["bias"].expand(1, -1, q.shape[1], k.shape[1])[0]
+        rows, columns = _tokens(q_offsets, max_q, q.shape[1]), _tokens(k_offsets, max_k, k.shape[1])
+        # Each sequence's own block, so that the work does not grow with the square of the row.
+        options["bias"] = bias[:, rows[:, :, None], columns[:, None, :]].transpose(0, 1)
+    out: Tensor = accel.attention(
+        q[0], k[0], v[0], cu_seqlens_q=q_offsets, cu_seqlens_k=k_offsets,
+        max_seqlen_q=max_q, max_seqlen_k=max_k, **options,
+    )  # fmt: skip
+    return out[None]
+
+
+def _tokens(offsets: Tensor, longest: int, total: int) -> Tensor:
+    return (offsets[:-1, None] + torch.arange(longest, device=offsets.device)).clamp(max=total - 1)
