@@ -129,7 +129,7 @@ def _window(left: int, right: int, keys: int) -> Options:
 
 
 def _first_kept(keep: Tensor) -> Tensor:
-    return keep.max(-1).indices
+    return keep.int().argmax(-1)
 
 
 def _any_padding(keep: Tensor, end: Tensor | None) -> Options:
