@@ -1,0 +1,59 @@
+"""Gradients from a given output and LSE, which may be those of more keys than these."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from accel.compat.xformers._forward import Bias, refuse_dropout
+from accel.compat.xformers._lowering import attend, lse_shape
+from accel.compat.xformers._merge import share_of
+from accel.compat.xformers.common import Inputs
+
+
+def memory_efficient_attention_backward(
+    grad: Tensor,
+    output: Tensor,
+    lse: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_bias: Bias = None,
+    p: float = 0.0,
+    scale: float | None = None,
+    *,
+    op: None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The gradients of query, key and value, each in its own shape.
+
+    If `output` and `lse` were merged from several parts, these are this part's terms.
+    """
+    refuse_dropout(p)
+    if op is not None:
+        raise ValueError(f"op: expected None, got {op!r}. accel chooses the backward kernel")
+    Inputs(query, key, value, attn_bias).validate_inputs()
+    if key.dtype == torch.int32:
+        raise NotImplementedError("key, value: a packed cache has no gradient")
+    out_shape = (*query.shape[:-1], value.shape[-1])
+    for name, x, shape in (
+        ("grad", grad, out_shape),
+        ("output", output, out_shape),
+        ("lse", lse, lse_shape(tuple(query.shape))),
+    ):
+        if x.shape != shape:
+            raise ValueError(f"{name}: expected shape {list(shape)}, got {list(x.shape)}")
+
+    with torch.enable_grad():
+        q, k, v = (x.detach().requires_grad_() for x in (query, key, value))
+        own, context = attend(Inputs(q, k, v, attn_bias, scale=scale), True)
+    assert context is not None
+    with torch.no_grad():
+        # The gradients that a merge would hand this part. The core's LSE takes one too.
+        wide = context.lse.dtype
+        share = share_of(context.lse, lse).to(wide).movedim(-1, 1).reshape(*out_shape[:-1], 1)
+        d_own = (grad * share).to(own.dtype)
+        # From `d_own` as rounded, so that the core's own sum over it cancels.
+        d_lse = (d_own.to(wide) * own - share * grad * output).sum(-1)
+        d_lse = d_lse.movedim(1, -1).reshape(context.lse.shape).to(wide)
+    dq, dk, dv = torch.autograd.grad((own, context.lse), (q, k, v), (d_own, d_lse))
+    return dq, dk, dv

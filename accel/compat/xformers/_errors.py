@@ -1,0 +1,5 @@
+"""An error that callers of xformers already catch."""
+
+
+class FailedCheck(ValueError, AssertionError):
+    """A bad argument that xformers meets with an `assert`."""

@@ -1,0 +1,166 @@
+"""Turns a call in xformers' layouts into one of `accel.attention`, and its results back."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import accel
+from accel.compat.xformers._bias import AttentionBias, Axes, Keywords, Sequences
+from accel.compat.xformers._errors import FailedCheck
+from accel.compat.xformers._validate import Shape, validate
+from accel.compat.xformers.common import Context, Inputs
+
+_is_any_autocast_enabled = torch._C._is_any_autocast_enabled  # Quicker than asking for a device.
+
+
+def attend(
+    inp: Inputs, wants_lse: bool, groups: int = 1, splits: int | None = None
+) -> tuple[Tensor, Context | None]:
+    """`groups` is that of an int4 cache."""
+    q_shape, k_shape, v_shape = validate(inp)
+    query, key, value, bias = inp.query, inp.key, inp.value, inp.attn_bias
+    rank = len(q_shape)
+    heads = q_shape[2] * q_shape[3] if rank == 5 else q_shape[2] if rank == 4 else 1
+
+    options = _options(inp, splits)
+    q_axes, k_axes, shares_keys = q_shape[:2], k_shape[:2], False
+    if isinstance(bias, Sequences):
+        device = query.device
+        q_axes = bias._lower_queries(q_shape[1], device, options)
+        k_axes = bias._lower_keys(k_shape[1], device, options)
+        shares_keys = bias._SHARES_KEYS
+
+    k_words, v_words = inp._scale_words()
+    # One head stands for all of a stride-0 axis, unless each needs a gradient of its own.
+    is_grouped = (
+        rank > 3
+        and key.stride()[-2] == 0
+        and value.stride()[-2] == 0
+        and not ((key.requires_grad or value.requires_grad) and torch.is_grad_enabled())
+    )
+    k: Any
+    v: Any
+    if key.dtype == torch.int32 or groups != 1 or k_words is not None or v_words is not None:
+        k, v = _packed_caches(inp, groups, is_grouped, k_axes, shares_keys)
+        value_dim = q_shape[-1]
+    else:
+        k = _cache_view(key, k_shape, is_grouped, k_axes, shares_keys)
+        v = _cache_view(value, v_shape, is_grouped, k_axes, shares_keys)
+        value_dim = v_shape[-1]
+
+    is_as_given = rank == 4 and q_axes == q_shape[:2]
+    q = query if is_as_given else query.reshape(*q_axes, heads, q_shape[-1])
+    if wants_lse:
+        options["return_lse"] = True
+    result: Any
+    if _is_any_autocast_enabled():  # The core follows autocast, and xformers does not.
+        with torch.autocast(query.device.type, enabled=False):
+            result = accel.attention(q, k, v, **options)
+    else:
+        result = accel.attention(q, k, v, **options)
+
+    out = result[0] if wants_lse else result
+    if not is_as_given:
+        out = out.view(*q_shape[:-1], value_dim)
+    if not wants_lse:
+        return out, None
+    lse = result[1]
+    if len(q_axes) == 2 and isinstance(bias, Sequences):  # Its sequences lie end to end.
+        lse = lse.transpose(0, 1).contiguous()
+    return out, Context(lse.view(*lse_shape(q_shape)), out)
+
+
+def lse_shape(q_shape: Shape) -> Shape:
+    return q_shape[0], *(q_shape[2:-1] or (1,)), q_shape[1]
+
+
+def _options(inp: Inputs, splits: int | None) -> Keywords:
+    """Only those that differ from the core's defaults, since each one costs it time."""
+    bias = inp.attn_bias
+    options: Keywords = {}
+    if bias is not None:
+        options = bias._mask() if isinstance(bias, AttentionBias) else {"bias": bias}
+    if "bias" in options:
+        term = options["bias"]
+        options["bias"] = term[:, None] if term.dim() == 3 else term.flatten(1, -3)
+    if inp.scale is not None:
+        options["scale"] = inp.scale
+    if inp.p:
+        options["dropout_p"] = inp.p
+    if inp.is_partial or inp.output_dtype is not None:
+        options["out_dtype"] = inp.get_output_dtype()
+    if splits is not None:
+        options["num_splits"] = splits
+    return options
+
+
+def _cache_view(x: Tensor, shape: Shape, is_grouped: bool, axes: Axes, is_shared: bool) -> Tensor:
+    """`[*axes, kv_heads, last]`, from `[B, M, (G, H,) last]`."""
+    rank = len(shape)
+    if rank == 5 and is_grouped:
+        x, heads = x.select(3, 0), shape[2]
+    elif rank == 5:
+        x, heads = x.flatten(2, 3), shape[2] * shape[3]
+    elif rank == 3:
+        x, heads = x.unsqueeze(2), 1
+    elif is_grouped:
+        x, heads = x.narrow(2, 0, 1), 1
+    else:
+        heads = shape[2]
+    if axes == shape[:2]:
+        return x
+    return x.expand(*axes, -1, -1) if is_shared else x.view(*axes, heads, shape[-1])
+
+
+def _packed_caches(
+    inp: Inputs, groups: int, is_grouped: bool, axes: Axes, is_shared: bool
+) -> list[accel.QuantizedKV]:
+    check_packing(inp, groups)
+    shape = tuple(inp.key.shape)
+    word_shape = (*shape[:-1], 1)
+    words = [x.view(word_shape) for x in inp._scale_words() if x is not None]
+    is_grouped = is_grouped and all(x.stride()[-2] == 0 for x in words)
+    rows = [_cache_view(x, shape, is_grouped, axes, is_shared) for x in (inp.key, inp.value)]
+    if not words:
+        return [accel.QuantizedKV.from_xformers(x, "int4", groups=groups) for x in rows]
+    format = "fp8_e4m3fnuz" if torch.version.hip and inp.key.is_cuda else "fp8"
+    words = [_cache_view(x, word_shape, is_grouped, axes, is_shared) for x in words]
+    return [
+        accel.QuantizedKV.from_xformers(x, format, scale_shift=scale_shift.select(-1, 0))
+        for x, scale_shift in zip(rows, words, strict=True)
+    ]
+
+
+def check_packing(inp: Inputs, groups: int) -> None:
+    """The cache's rows, its fp8 scales and `NUM_GROUPS` must describe one format."""
+    key, dim = inp.key, inp.query.shape[-1]
+    k_words, v_words = inp._scale_words()
+    is_packed, is_fp8 = key.dtype == torch.int32, k_words is not None or v_words is not None
+    if groups != 1 and (is_fp8 or not is_packed):
+        raise FailedCheck(f"NUM_GROUPS: expected 1 unless the cache is int4, got {groups}")
+    if is_fp8:
+        if not is_packed:
+            raise ValueError(f"key: expected torch.int32 with fp8 scales, got {key.dtype}")
+        _check_words("k_fp8_scale_shift", k_words, tuple(key.shape[:-1]))
+        _check_words("v_fp8_scale_shift", v_words, tuple(key.shape[:-1]))
+        if key.shape[-1] * 4 != dim:
+            raise FailedCheck(f"key: expected {dim} / 4 words in an fp8 row, got {key.shape[-1]}")
+    elif is_packed and (key.shape[-1] - groups) * 8 != dim:
+        raise FailedCheck(
+            f"key: expected NUM_GROUPS + {dim} / 8 words in an int4 row, got {key.shape[-1]} "
+            f"with NUM_GROUPS = {groups}"
+        )
+
+
+def _check_words(name: str, words: Tensor | None, rows: Shape) -> None:
+    if words is None:
+        raise FailedCheck(f"{name}: expected scales for both key and value, got None")
+    shape = tuple(words.shape)
+    omits_one_group = len(rows) == 4 and rows[2] == 1 and shape == (*rows[:2], rows[3])
+    if words.dtype != torch.int32 or not (omits_one_group or shape == rows):
+        raise ValueError(
+            f"{name}: expected torch.int32 of shape {list(rows)}, got {words.dtype} {list(shape)}"
+        )
