@@ -464,7 +464,7 @@ def test_one_compiled_graph_decodes_every_length_and_batch():
 
 def test_every_layout_of_sequences_compiles():
     class Narrow(FwOp):
-        SUPPORTED_MAX_K = 64
+        SUPPORTED_MAX_K = DIM
 
     def step(q, k, v, gappy, paged, fp8):
         packed = fmha.BlockDiagonalMask.from_seqlens(UNEVEN, [100, 200, 84]).make_causal()

@@ -7,7 +7,7 @@ import torch
 from accel.compat.xformers import attn_bias
 from tests.harness import DEVICE, ints, randn
 
-GROUPS, HEADS, DIM, PAGE = 2, 2, 32, 64
+GROUPS, HEADS, DIM, PAGE = 2, 2, 128, 64
 KEYS, PADDING, STARTS = [70, 5, 128], 128, [9, 130, 256, 384]
 TABLE = [[4, 1], [0, 5], [3, 2]]
 UNEVEN, EVEN = [3, 1, 4], [2, 2, 2]
@@ -21,7 +21,7 @@ class Case(NamedTuple):
     keys: int
 
 
-def case(name, module=attn_bias, lengths=UNEVEN, page=PAGE):
+def case(name, module=attn_bias, lengths=UNEVEN):
     """Only calls that both libraries have. Their biases default to different devices."""
     kind, queries = getattr(module, name), sum(lengths)
     if "BlockDiagonal" not in name:
@@ -45,9 +45,9 @@ def case(name, module=attn_bias, lengths=UNEVEN, page=PAGE):
     table = ints(TABLE)
     if "Paged" in name and "Gappy" in name:
         gappy = module.BlockDiagonalGappyKeysMask.from_seqlens(lengths, STARTS, KEYS, device=DEVICE)
-        bias = gappy.make_paged(table, page, PADDING, kind)
+        bias = gappy.make_paged(table, PAGE, PADDING, kind)
     elif "Paged" in name:
-        bias = kind.from_seqlens(lengths, KEYS, table, page)
+        bias = kind.from_seqlens(lengths, KEYS, table, PAGE)
     elif "Gappy" in name:
         bias = kind.from_seqlens(lengths, STARTS, KEYS)
     elif "Local" in name:

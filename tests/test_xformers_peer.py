@@ -125,7 +125,7 @@ def test_split_k_agrees(name):
 
 @pytest.mark.gpu
 @pytest.mark.usefixtures("kernels")
-@pytest.mark.parametrize(("format", "groups"), [("int4", 1), ("int4", 2), ("fp8", 1)])
+@pytest.mark.parametrize(("format", "groups"), [("int4", 1), ("int4", 4), ("fp8", 1)])
 def test_packed_caches_agree(format, groups):
     q = randn(1, 6, GROUPS, HEADS, DIM, dtype=torch.float16)
     (k, k_words, _), (v, v_words, _) = (packed_cache(format, 384, groups) for _ in "kv")
