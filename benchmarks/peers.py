@@ -71,6 +71,11 @@ def _xformers(workload: Workload, first: Problem) -> Prepare | None:
     from xformers.ops import fmha
 
     fmha.common._built_with_cuda = True  # Its Triton op does not need its C++ library.
+    return through_xformers(fmha, workload, first)
+
+
+def through_xformers(fmha: Any, workload: Workload, first: Problem) -> Prepare | None:
+    """`fmha` is xformers' module, or ours."""
     if workload.page_size % 64 or workload.value_dim or workload.cache not in _XFORMERS_CACHES:
         return None
     queries, lens = [workload.queries] * len(workload.lens), list(workload.lens)

@@ -15,7 +15,12 @@ from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).resolve().parent.parent
-_DEVELOPMENT = {"inherit_torch": True, "otherwise": "torch==2.13.0", "extras": "test,lint"}
+_DEVELOPMENT = {
+    "inherit_torch": True,
+    "otherwise": "torch==2.13.0",
+    "extras": "test,lint,fronts",
+    "install": [["--no-deps", "xformers==0.0.35"]] * (sys.platform == "linux"),
+}
 
 
 class Unavailable(Exception):

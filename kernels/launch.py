@@ -79,6 +79,13 @@ class Kernel:
     signature: tuple[Any, ...]
     options: tuple[tuple[str, Any], ...]
 
+    def __hash__(self) -> int:
+        return self._hash
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        return hash((self.function, self.signature, self.options))
+
     def compile(self, target: GPUTarget) -> Any:
         leaves = dict(_leaves(self.signature))
         constants = {

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import copy
+import functools
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from accel._device import Device
 from accel._problem import QUANTIZED, RAGGED_FEATURES, TENSOR_COUNT, Problem, Result, Spec
 from accel._tuning.config import MIN_TILE, Config
-from accel.kernels import lowering, workspace
-from accel.kernels.arguments import Grid, Pointers, Strides, Variant
+from accel.kernels import lowering, storage, workspace
+from accel.kernels.arguments import MAX_LENGTH, Grid, Pointers, Strides, Variant
 from accel.kernels.launch import Constant, Kernel, Pointer, Runtime
 from accel.kernels.splitk import splitk_attention
 from accel.kernels.splitk_grid import (
@@ -35,11 +39,11 @@ class SplitK:
     def __init__(self, problem: Problem, spec: Spec, device: Device, config: Config) -> None:
         views = lowering.views_of(problem, spec)
         config = _adapted(config, spec, views, device)
-        self.config, self._problem, self._spec = config, problem, spec
+        self.config, self.spec, self._where = config, spec, problem.q.device
+        self._units, self._terms = device.compute_units, lowering.terms_of(problem, spec)
+        self._sizes = lowering.sizes_of(problem, spec)
         self.variant = _variant(problem, spec, views, config, device)
-        self.grid = choose_grid(
-            spec, problem.num_splits, self.variant.rows, config, device.compute_units
-        )
+        self.grid = choose_grid(spec, problem.num_splits, self.variant.rows, config, self._units)
         operands = lowering.operands_of(lowering.inputs_of(problem), views, self.variant.wide)
         self._strides = Strides(**operands.strides)
         pointers = Pointers(
@@ -58,25 +62,51 @@ class SplitK:
             Constant(self.variant),
         )
         self.kernel = Kernel(splitk_attention, signature, lowering.compiler_options(config))
+        is_aligned = min(views["k"].vector, views["v"].vector) > 1
+        is_usual = self.variant.one_tile and not (self.variant.wide or self.variant.v_in_k)
+        self.can_grow = is_aligned and is_usual and not spec.uses(QUANTIZED)
+
+    def grown(self, problem: Problem) -> SplitK | None:
+        """For a call that differs only in its keys' number and strides, if the kernel suits."""
+        k, v, bias = problem.k, problem.v, problem.bias
+        assert isinstance(k, Tensor)
+        assert isinstance(v, Tensor)
+        keys, k_strides, v_strides = k.shape[1], storage.in_vectors(k), storage.in_vectors(v)
+        bias_strides = None if bias is None else storage.axis_strides(bias, 4)
+        if k_strides is None or v_strides is None or max(bias_strides or [0]) >= 1 << 31:
+            return None
+        if not 0 < keys * (self.spec.batch + 1) < MAX_LENGTH:
+            return None
+        grown = copy.copy(self)
+        grown.spec = spec = replace(self.spec, slots=keys, max_keys=keys)
+        grown._strides = self._strides._replace(k=k_strides, v=v_strides, bias=bias_strides)
+        grown._sizes = lowering.sizes_of(problem, spec)
+        rows = self.variant.rows
+        grown.grid = choose_grid(spec, problem.num_splits, rows, self.config, self._units)
+        return grown
 
     @property
     def scratch_floats(self) -> int:
-        spec, (lanes, splits) = self._spec, self.grid
+        spec, (lanes, splits) = self.spec, self.grid
         sharers = spec.batch * splits if self.variant.shares_splits else lanes
         may_share = lanes > 1 and splits != 1
         return 2 * sharers * spec.kv_heads * self.variant.partial_size * may_share
 
+    @functools.cached_property
+    def _host(self) -> tuple[Runtime, Callable[[], Tensor], Callable[[], Tensor]]:
+        """The runtime, and the allocators of the output and the LSE."""
+        runtime, spec = Runtime(self._where), self.spec
+        new_out = runtime.allocator(spec.out_shape, spec.out_dtype)
+        return runtime, new_out, runtime.allocator(spec.lse_shape, torch.float32)
+
     def bind(self) -> Callable[[Problem], Result]:
         """The call path. It keeps no reference to any of the caller's tensors."""
-        problem, spec, floats = self._problem, self._spec, self.scratch_floats
-        device, return_lse = problem.q.device, problem.return_lse
-        programs = self.grid.lanes * spec.kv_heads if problem.q.numel() else 0
-        counters = floats // self.variant.partial_size
-        scalars = self._strides, lowering.sizes_of(problem, spec), lowering.terms_of(problem, spec)
-        launch = self.kernel.bind(device, programs, *scalars, self.grid, self.variant)
-        runtime = Runtime(device)
-        new_out = runtime.allocator(spec.out_shape, spec.out_dtype)
-        new_lse = runtime.allocator(spec.lse_shape, torch.float32)
+        spec, device, floats = self.spec, self._where, self.scratch_floats
+        programs = self.grid.lanes * spec.kv_heads if math.prod(spec.out_shape) else 0
+        counters, return_lse = floats // self.variant.partial_size, spec.uses("return_lse")
+        scalars = self._strides, self._sizes, self._terms, self.grid, self.variant
+        launch = self.kernel.bind(device, programs, *scalars)
+        runtime, new_out, new_lse = self._host
         is_plain = not spec.uses(QUANTIZED)
 
         def run(problem: Problem) -> Result:

@@ -61,6 +61,15 @@ def view_elements(tensor: Tensor) -> View:
     return _view(tensor, tensor.dtype, (16,))
 
 
+def in_vectors(tensor: Tensor) -> tuple[int, ...] | None:
+    """Quickly, a plain 4-D tensor's strides as an aligned `View` has them, if they fit 32 bits."""
+    (batch, token, head, inner), vector = tensor.stride(), 16 // tensor.element_size()
+    combined = batch | token | head
+    if inner != 1 or combined % vector or combined >= 1 << 31:
+        return None
+    return batch // vector, token // vector, head // vector, 1
+
+
 def view_cache(data: Tensor, encoding: Encoding | None, *, in_words: bool = True) -> View:
     if encoding is None:
         return view_elements(data)

@@ -42,6 +42,8 @@ class Plan:
     table_row: Row | None = None
     scratch_bytes: int = 0
     notes: Sequence[str] = ()
+    _grow: Callable[[Problem], Plan | None] | None = field(default=None, repr=False, compare=False)
+    """For a call with the same options, a plan made quickly if only its number of keys differs."""
 
     def __str__(self) -> str:
         lines = [("backend", self.backend)]

@@ -70,7 +70,10 @@ class Dispatcher:
             plan = kind = None  # Bad input, which planning will name, or tensors with no storage.
 
         if plan is None:
-            plan = self._choose(as_problem(q, k, v, options))
+            problem, earlier = as_problem(q, k, v, options), self._plans.latest(kind)
+            if earlier and earlier._grow and (plan := earlier._grow(problem)):
+                plan = dataclasses.replace(plan, rejected=earlier.rejected)
+            plan = plan or self._choose(problem)
             if kind is not None:
                 self._plans.keep(kind, tensors, plan)
         return plan
@@ -123,4 +126,8 @@ def _with_host_checks(plan: Plan, spec: Spec) -> Plan:
         check_host_values(problem, spec)
         return plan._run(problem)
 
-    return dataclasses.replace(plan, _run=run)
+    def grow(problem: Problem) -> Plan | None:
+        grown = None if plan._grow is None else plan._grow(problem)
+        return grown and _with_host_checks(grown, validate(problem))
+
+    return dataclasses.replace(plan, _run=run, _grow=plan._grow and grow)

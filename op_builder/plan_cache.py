@@ -27,26 +27,31 @@ class PlanCache(Generic[P]):
         entry = self._latest.get(kind)
         if entry is not None and entry[1](*tensors):
             return entry[0]
-        entry = self._plans.get((kind, *map(_layout, tensors)))
+        entry = self._plans.get((kind, *map(layout, tensors)))
         if entry is None:
             return None
         self._latest[kind] = entry
         return entry[0]
 
+    def latest(self, kind: Hashable) -> P | None:
+        """The last plan of this kind, whatever its layouts."""
+        entry = self._latest.get(kind)
+        return None if entry is None else entry[0]
+
     def keep(self, kind: Hashable, tensors: Sequence[Tensor], plan: P) -> None:
         if len(self._plans) >= _MOST_PLANS:
             self._plans.clear()
             self._latest.clear()
-        key = kind, *map(_layout, tensors)
+        key = kind, *map(layout, tensors)
         self._latest[kind] = self._plans[key] = plan, _layout_test(tensors)
 
 
-def _layout(t: Tensor) -> Hashable:
+def layout(t: Tensor) -> Hashable:
     return type(t), t.shape, t.stride(), t.dtype, t.device, t.requires_grad, t.is_neg()
 
 
 def _layout_test(tensors: Sequence[Tensor]) -> Callable[..., bool]:
-    """Whether other tensors have the `_layout` of these, in a fifth of the time that it takes."""
+    """Whether other tensors have the `layout` of these, in a fifth of the time that it takes."""
     try:
         guards = torch._C._dynamo.guards.TensorGuards
         test: Callable[..., bool] = guards(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Hashable
 from typing import TYPE_CHECKING
 
 from accel._device import Device
@@ -10,10 +11,10 @@ from accel._formats import FORMATS
 from accel._problem import Problem, Spec
 from accel._tuning.config import Config
 from accel._tuning.lookup import find_row
-from accel._tuning.table import SHAPES, Shape
+from accel._tuning.table import SHAPES, Row, Shape
 from accel.kernels.arguments import MAX_BLOCK, MAX_LENGTH
 from accel.kernels.splitk_grid import row_copies, wanted_rows
-from accel.op_builder import flash_backend, triton_support, whole_sdpa
+from accel.op_builder import flash_backend, growth, triton_support, whole_sdpa
 from accel.op_builder.backend import SHARED_FEATURES, Backend, Plan
 
 if TYPE_CHECKING:
@@ -84,9 +85,17 @@ class TritonBackend(Backend):
         row = find_row(device, OP, shape_of(spec))
         with triton_support.building():
             launch = fitted(problem, spec, device, row.config)
-            run = launch.bind()
-        notes = [f"split-K, with {launch.grid.lanes} lanes for each of {spec.kv_heads} KV heads"]
-        if launch.variant.v_in_k:
-            notes.append("V is the start of K, and is read with it")
-        notes += triton_support.adaptation(launch.config, row)
-        return Plan(self.name, run, {}, launch.config, row, 4 * launch.scratch_floats, notes)
+            return _split_plan(launch, row, growth.outline(problem) if launch.can_grow else None)
+
+
+def _split_plan(launch: SplitK, row: Row, outline: Hashable | None) -> Plan:
+    def grow(problem: Problem) -> Plan | None:
+        grown = launch.grown(problem) if growth.outline(problem) == outline else None
+        return None if grown is None else _split_plan(grown, row, outline)
+
+    notes = [f"split-K, with {launch.grid.lanes} lanes for each of {launch.spec.kv_heads} KV heads"]
+    if launch.variant.v_in_k:
+        notes.append("V is the start of K, and is read with it")
+    notes += triton_support.adaptation(launch.config, row)
+    scratch, may_grow = 4 * launch.scratch_floats, None if outline is None else grow
+    return Plan("triton", launch.bind(), {}, launch.config, row, scratch, notes, may_grow)

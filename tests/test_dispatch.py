@@ -244,3 +244,27 @@ def test_an_interrupted_interpreter_leaves_no_counter_behind(triton, monkeypatch
         with pytest.raises(KeyboardInterrupt):
             triton(*tensors, num_splits=4)
     triton.check(*qkv(batch=1, keys=600), num_splits=4)
+
+
+def test_a_growing_cache_is_validated_and_lowered_once(triton, forgetful, monkeypatch):
+    chosen, choose = [], ATTENTION._choose
+    monkeypatch.setattr(ATTENTION, "_choose", lambda problem: chosen.append(1) or choose(problem))
+
+    def step(keys, bias_keys=None, change=lambda x: x):
+        q, k, v = qkv(keys=keys)
+        k, v = (change(x.transpose(1, 2).contiguous().transpose(1, 2)) for x in (k, v))
+        options = {"bias": randn(2, 1, 1, bias_keys or keys), "kv_starts": ints([0, 2])}
+        assert_matches(triton(q, k, v, **options), oracle.attention(q, k, v, **options)[0])
+
+    for keys in (3, 4, 200, 65):
+        step(keys)
+    assert len(chosen) == 1
+    step(66, change=lambda x: torch.nn.functional.pad(x, (0, 1))[..., :-1])  # No longer aligned.
+    step(67)
+    step(68, bias_keys=1)
+    assert len(chosen) == 4
+    step(69)
+    with pytest.raises(ValueError, match="bias"):
+        step(70, bias_keys=69)
+    with pytest.raises(ValueError, match="k: expected shape"):
+        step(70, change=lambda x: x[:1])

@@ -114,7 +114,10 @@ def test_every_variable_is_documented():
     assert {name for name in variables if f"`{name}`" not in page} == set()
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/kv-cache.md", "docs/training.md"])
+@pytest.mark.parametrize(
+    "page",
+    ["README.md", *(f"docs/{x}.md" for x in ("kv-cache", "training", "xformers", "flash-attn"))],
+)
 def test_a_pages_first_example_runs(page):
     example = re.search(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)[1]
     assert python(example + "print(bool(out.isfinite().all()))").stdout.endswith("True\n")

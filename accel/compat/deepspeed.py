@@ -1,0 +1,46 @@
+"""An accelerator for `deepspeed.accelerator.set_accelerator` that also has accel's op builders."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import deepspeed.accelerator
+
+from accel.op_builder.builder import OpBuilder
+from accel.op_builder.registry import find_builder
+
+__all__ = ["get_accelerator"]
+
+
+def get_accelerator() -> Any:
+    """DeepSpeed's current accelerator, with accel's builders before its own."""
+    own = deepspeed.accelerator.get_accelerator()
+    if isinstance(own, _WithBuilders):
+        return own
+    kind: type = type(own)
+    extended: Any = object.__new__(_extended(kind))
+    vars(extended).update(vars(own))
+    return extended
+
+
+class _WithBuilders:
+    def get_op_builder(self, class_name: str) -> Any:
+        return _ours(class_name) or super().get_op_builder(class_name)  # type: ignore[misc]
+
+    def create_op_builder(self, class_name: str) -> Any:
+        builder = _ours(class_name)
+        return builder() if builder else super().create_op_builder(class_name)  # type: ignore[misc]
+
+
+@functools.cache
+def _extended(kind: type) -> type:
+    """A subclass, since DeepSpeed calls methods that only some of its accelerators have."""
+    return type(kind.__name__, (_WithBuilders, kind), {})
+
+
+def _ours(name: str) -> type[OpBuilder] | None:
+    try:
+        return find_builder(name)
+    except ValueError:
+        return None

@@ -1,0 +1,256 @@
+"""flash-attn 2's functions, on any device.
+
+Masks are aligned bottom right, a window's side of -1 is open, and a row with no key has an LSE of
++inf. Bad input raises RuntimeError, as it does there.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import accel
+from accel._checks import INTEGERS, check_count, check_shape, check_tensor
+
+__all__ = [
+    "flash_attn_func",
+    "flash_attn_kvpacked_func",
+    "flash_attn_qkvpacked_func",
+    "flash_attn_varlen_func",
+    "flash_attn_varlen_kvpacked_func",
+    "flash_attn_varlen_qkvpacked_func",
+    "flash_attn_with_kvcache",
+]
+
+_Options = dict[str, Any]
+
+_NAMES = {"scale": "softmax_scale", "window": "window_size"}
+_CACHE_NAMES = _NAMES | {"kv_lens": "cache_seqlens", "kv_starts": "cache_leftpad"}
+
+
+def flash_attn_func(
+    q: Tensor, k: Tensor, v: Tensor, dropout_p: float = 0.0, softmax_scale: float | None = None,
+    causal: bool = False, window_size: Sequence[int] = (-1, -1), softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None, deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:  # fmt: skip
+    """q is `[B, Sq, H, D]`, and k and v are `[B, Sk, Hk, D]`."""
+    try:
+        terms = _terms(softmax_scale, causal, window_size, softcap, alibi_slopes)
+        return _attend(q, k, v, terms, dropout_p, deterministic, return_attn_probs)
+    except (TypeError, ValueError) as error:
+        raise _renamed(error, _NAMES) from error
+
+
+def flash_attn_varlen_func(
+    q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, max_seqlen_q: int,
+    max_seqlen_k: int, dropout_p: float = 0.0, softmax_scale: float | None = None,
+    causal: bool = False, window_size: Sequence[int] = (-1, -1), softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None, deterministic: bool = False,
+    return_attn_probs: bool = False, block_table: Tensor | None = None,
+) -> Any:  # fmt: skip
+    """Tensors are `[total, H, D]`. With a table, k and v are `[blocks, page, Hk, D]`."""
+    try:
+        options = _terms(softmax_scale, causal, window_size, softcap, alibi_slopes)
+        options.update(cu_seqlens_q=cu_seqlens_q, max_seqlen_q=_as_int(max_seqlen_q))
+        if block_table is None:
+            options.update(cu_seqlens_k=cu_seqlens_k, max_seqlen_k=_as_int(max_seqlen_k))
+        else:
+            lengths = check_tensor("cu_seqlens_k", cu_seqlens_k, INTEGERS, q).diff()
+            options.update(block_table=block_table, kv_lens=lengths)
+        return _attend(q, k, v, options, dropout_p, deterministic, return_attn_probs)
+    except (TypeError, ValueError) as error:
+        raise _renamed(error, _NAMES | {"kv_lens": "the steps of cu_seqlens_k"}) from error
+
+
+def flash_attn_qkvpacked_func(qkv: Tensor, *arguments: Any, **options: Any) -> Any:
+    """qkv is `[B, S, 3, H, D]`. The rest is as for `flash_attn_func`."""
+    q, k, v = _unpacked("qkv", qkv, 3, 5)
+    return flash_attn_func(q, k, v, *arguments, **options)
+
+
+def flash_attn_kvpacked_func(q: Tensor, kv: Tensor, *arguments: Any, **options: Any) -> Any:
+    """kv is `[B, Sk, 2, Hk, D]`. The rest is as for `flash_attn_func`."""
+    k, v = _unpacked("kv", kv, 2, 5)
+    return flash_attn_func(q, k, v, *arguments, **options)
+
+
+def flash_attn_varlen_qkvpacked_func(
+    qkv: Tensor, cu_seqlens: Tensor, max_seqlen: int, *arguments: Any, **options: Any
+) -> Any:
+    """qkv is `[total, 3, H, D]`. The rest is as for `flash_attn_varlen_func`."""
+    q, k, v = _unpacked("qkv", qkv, 3, 4)
+    return flash_attn_varlen_func(
+        q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, *arguments, **options
+    )
+
+
+def flash_attn_varlen_kvpacked_func(q: Tensor, kv: Tensor, *arguments: Any, **options: Any) -> Any:
+    """kv is `[total, 2, Hk, D]`. The rest is as for `flash_attn_varlen_func`."""
+    k, v = _unpacked("kv", kv, 2, 4)
+    return flash_attn_varlen_func(q, k, v, *arguments, **options)
+
+
+def flash_attn_with_kvcache(
+    q: Tensor, k_cache: Tensor, v_cache: Tensor, k: Tensor | None = None, v: Tensor | None = None,
+    rotary_cos: Tensor | None = None, rotary_sin: Tensor | None = None,
+    cache_seqlens: Tensor | int | None = None, cache_batch_idx: Tensor | None = None,
+    cache_leftpad: Tensor | None = None, block_table: Tensor | None = None,
+    softmax_scale: float | None = None, causal: bool = False,
+    window_size: Sequence[int] = (-1, -1), softcap: float = 0.0, rotary_interleaved: bool = True,
+    alibi_slopes: Tensor | None = None, num_splits: int = 0, return_softmax_lse: bool = False,
+) -> Any:  # fmt: skip
+    """Writes k and v at `cache_seqlens`, if they are given, and attends. It has no backward."""
+    try:
+        options = _terms(softmax_scale, causal, window_size, softcap, alibi_slopes)
+        if num_splits:
+            options["num_splits"] = num_splits
+        batch = _batch_of(q)
+        if cache_batch_idx is not None:
+            block_table = _rows_as_pages(cache_batch_idx, block_table, q)
+        if block_table is not None:
+            options["block_table"] = block_table
+        elif _batch_of(k_cache, "k_cache") > batch:
+            k_cache, v_cache = k_cache[:batch], v_cache[:batch]
+        end = _as_lengths(cache_seqlens, q, k_cache, block_table)
+
+        with torch.no_grad():
+            if k is not None or v is not None:
+                if k is None or v is None or cache_seqlens is None or end is None:
+                    raise ValueError("k, v, cache_seqlens: expected all three, to append")
+                append = _appender(k_cache, v_cache, k, v, cache_seqlens, block_table)
+                if rotary_cos is None and rotary_sin is None:
+                    append({})
+                else:
+                    rotary = {"rotary_cos": rotary_cos, "rotary_sin": rotary_sin}
+                    rotary_options = {**rotary, "rotary_interleaved": bool(rotary_interleaved)}
+                    is_spread = "causal" in options or "window" in options
+                    q = _append_rotating(append, q, k.shape[1], end, rotary_options, is_spread)
+                end = end + k.shape[1]
+            elif rotary_cos is not None or rotary_sin is not None:
+                raise ValueError("rotary_cos, rotary_sin: these need the new k and v")
+
+            if cache_leftpad is not None:
+                options["kv_starts"] = _per_sequence("cache_leftpad", cache_leftpad, q)
+            if end is not None:
+                options["kv_lens"] = end if cache_leftpad is None else end - cache_leftpad
+            if return_softmax_lse:
+                return _with_lse(q, k_cache, v_cache, options)
+            return accel.attention(q, k_cache, v_cache, **options)
+    except (TypeError, ValueError) as error:
+        rows = {} if cache_batch_idx is None else {"block_table": "cache_batch_idx"}
+        raise _renamed(error, _CACHE_NAMES | rows) from error
+
+
+def _terms(
+    scale: float | None, causal: bool, window: Sequence[int], softcap: float, slopes: Tensor | None
+) -> _Options:
+    """Only those in use, so that plain work stays plain."""
+    options: _Options = {"causal": True} if causal else {}
+    if scale is not None:
+        options["scale"] = scale
+    if window != (-1, -1):
+        if not isinstance(window, (tuple, list)) or len(window) != 2:
+            raise TypeError(f"window_size: expected a pair (left, right), got {window!r}")
+        left, right = [None if check_count("window_size", n, -1) < 0 else n for n in window]
+        if left is not None or right is not None:
+            options["window"] = left, right
+    if softcap:
+        options["softcap"] = softcap
+    if slopes is not None:  # They have no gradient there, and one would cost the kernels here.
+        options["alibi_slopes"] = slopes.detach() if isinstance(slopes, Tensor) else slopes
+    return options
+
+
+def _attend(
+    q: Tensor, k: Tensor, v: Tensor, options: _Options, dropout_p: float, deterministic: bool,
+    return_attn_probs: bool,
+) -> Any:  # fmt: skip
+    if dropout_p:
+        options["dropout_p"] = dropout_p
+    if return_attn_probs:
+        if dropout_p:
+            raise NotImplementedError("return_attn_probs: the dropout mask is never formed")
+        return *_with_lse(q, k, v, options), q.new_empty(0)
+    if deterministic and not getattr(q, "is_cpu", True):
+        # The vendors' fused kernels sum gradients in any order, and none is used for an LSE.
+        return accel.attention(q, k, v, return_lse=True, **options)[0]
+    return accel.attention(q, k, v, **options)
+
+
+def _with_lse(q: Tensor, k: Tensor, v: Tensor, options: _Options) -> tuple[Tensor, Tensor]:
+    out, lse = accel.attention(q, k, v, return_lse=True, **options)
+    return out, lse.nan_to_num(nan=torch.nan, posinf=torch.inf, neginf=torch.inf)
+
+
+def _renamed(error: Exception, names: dict[str, str]) -> RuntimeError:
+    return RuntimeError(re.sub(r"^\w+", lambda word: names.get(word[0], word[0]), str(error)))
+
+
+def _as_int(bound: Any) -> Any:
+    """Callers often pass `lengths.max()`, which flash-attn reads too."""
+    return int(bound) if isinstance(bound, Tensor) else bound
+
+
+def _unpacked(name: str, packed: Tensor, count: int, rank: int) -> Sequence[Tensor]:
+    if not isinstance(packed, Tensor) or packed.dim() != rank or packed.shape[-3] != count:
+        found = list(packed.shape) if isinstance(packed, Tensor) else type(packed).__name__
+        raise RuntimeError(f"{name}: expected {rank} axes, ending [{count}, H, D], got {found}")
+    return packed.unbind(-3)
+
+
+def _batch_of(x: Any, name: str = "q") -> int:
+    shape: Sequence[int] = getattr(x, "shape", ())
+    if len(shape) != 4:
+        raise ValueError(f"{name}: expected a tensor of shape [batch, tokens, heads, dim]")
+    return shape[0]
+
+
+def _per_sequence(name: str, values: Tensor, q: Tensor) -> Tensor:
+    check_shape(name, check_tensor(name, values, INTEGERS, q), ("batch", q.shape[0]))
+    return values
+
+
+def _rows_as_pages(rows: Tensor, block_table: Tensor | None, q: Tensor) -> Tensor:
+    """Each row of the cache is one long page, so nothing is gathered."""
+    if block_table is not None:
+        raise ValueError("cache_batch_idx: expected None with block_table")
+    return _per_sequence("cache_batch_idx", rows, q)[:, None]
+
+
+def _as_lengths(
+    lengths: Tensor | int | None, q: Tensor, cache: Tensor, table: Tensor | None
+) -> Tensor | None:
+    if lengths is None or isinstance(lengths, Tensor):
+        return lengths
+    capacity = cache.shape[1] * (1 if table is None else table.shape[-1])
+    if check_count("cache_seqlens", lengths, 0) > capacity:
+        raise ValueError(f"cache_seqlens: expected 0 to {capacity}, got {lengths}")
+    return torch.full(q.shape[:1], lengths, dtype=torch.int32, device=q.device)
+
+
+def _appender(
+    k_cache: Tensor, v_cache: Tensor, k: Tensor, v: Tensor, at: Tensor | int, table: Tensor | None
+) -> Callable[[_Options], Any]:
+    _batch_of(k, "k")
+    return lambda rotary: accel.append_kv(k_cache, v_cache, k, v, at, block_table=table, **rotary)
+
+
+def _append_rotating(
+    append: Callable[[_Options], Any], q: Tensor, new_tokens: int, start: Tensor, rotary: _Options,
+    is_spread: bool,
+) -> Tensor:  # fmt: skip
+    """Query i is at `start + i` if `is_spread`, and otherwise at `start`."""
+    queries = q.shape[1]
+    if queries == new_tokens and (is_spread or queries == 1):
+        rotated: Tensor = append({**rotary, "q": q})
+        return rotated
+    append(rotary)
+    steps = torch.arange(queries, device=q.device) * is_spread
+    rotated = torch.zeros_like(q, memory_format=torch.contiguous_format)
+    accel.append_kv(rotated, None, q, None, 0, positions=start[:, None] + steps, **rotary)
+    return rotated

@@ -1,0 +1,40 @@
+"""The wall time of an eager decode call through each front: python -m benchmarks.fronts."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+
+from torch import Tensor
+
+from accel._problem import Problem
+from accel._quantized import parts_of
+from accel._workload import Workload
+from accel.compat import xformers
+from accel.compat.flash_attn import flash_attn_with_kvcache
+from benchmarks.cases import CASES
+from benchmarks.decode import measure
+from benchmarks.peers import PEERS, Prepare, through_xformers
+
+
+def _flash_attn(workload: Workload, first: Problem) -> Prepare:
+    def prepare(p: Problem) -> Callable[[], Tensor]:
+        k, v = parts_of(p.k)[0], parts_of(p.v)[0]
+        return lambda: flash_attn_with_kvcache(p.q, k, v, cache_seqlens=p.kv_lens, causal=True)
+
+    return prepare
+
+
+def main() -> None:
+    contenders = {
+        "accel.compat.flash_attn": _flash_attn,
+        "accel.compat.xformers": functools.partial(through_xformers, xformers),
+        "xformers": PEERS["xformers"],
+    }
+    times = measure(CASES["b1_1k"], contenders, eager=True)["eager"]
+    print(f"| {' | '.join(times)} |\n{'|---' * len(times)}|")
+    print(f"| {' | '.join(f'{us:.1f}' for us in times.values())} |")
+
+
+if __name__ == "__main__":
+    main()
