@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,7 +16,7 @@ from accel._detect import detect
 from accel._device import DEVICE_TYPES, Device, describe
 from accel._workload import Workload
 from accel.op_builder import triton_support
-from accel.op_builder.backend import announce_fallback
+from accel.op_builder.backend import announce_fallback, refusal
 
 _KERNELS = Path(__file__).resolve().parent.parent / "kernels"
 _loaded: dict[tuple[type, Device], Any] = {}
@@ -42,31 +43,89 @@ class Check:
     """Takes a backend's name, and returns its relative error."""
 
 
+def kernel_files(*names: str) -> list[str]:
+    return [str(_KERNELS / name) for name in names]
+
+
 class OpBuilder(abc.ABC):
-    """Loads one op. Every builder loads on every device: without Triton, the op falls back."""
+    """Loads one op. Every builder loads on every device: without Triton, the op falls back.
+
+    A subclass sets `NAME` and defines `create`. `backends`, `jobs` and `checks` are optional.
+    """
 
     NAME: ClassVar[str]
     BUILD_VAR: ClassVar[str]
+    """By default, `ACCEL_BUILD_` and the name in capitals."""
     _OTHER_BUILD_VARS: ClassVar[Sequence[str]] = ()
-    _SOURCES: ClassVar[Sequence[str]]
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if "NAME" in vars(cls) and "BUILD_VAR" not in vars(cls):
+            cls.BUILD_VAR = f"ACCEL_BUILD_{cls.NAME.upper()}"
 
     def __init__(self, device: Device | None = None) -> None:
         self._given_device = device
+
+    # What a subclass defines
+
+    @abc.abstractmethod
+    def create(self) -> Any:
+        """Makes the op. `load` calls this once for each device."""
+
+    def backends(self) -> Mapping[str, Sequence[str]]:
+        """Each backend, best first, with the reasons that it cannot run on `self.device`."""
+        return {"reference": []}
+
+    def jobs(self) -> list[Job]:
+        """The kernels to compile ahead of use."""
+        return []
+
+    def checks(self) -> list[Check]:
+        """What `accel selftest` runs."""
+        return []
+
+    def sources(self) -> list[str]:
+        """The files that hold the op's kernels. By default, the builder's own."""
+        return [inspect.getfile(type(self))]
+
+    # What a subclass can use
+
+    @property
+    def device(self) -> Device:
+        """What the op is built for. In `accel build`, it need not be present."""
+        return self._given_device or describe(torch.device(DEVICE_TYPES[detect()[0]]))
+
+    def why_no_triton(self) -> list[str]:
+        """Why Triton kernels cannot run on `self.device`. Empty if they can."""
+        return triton_support.unavailable(self.device)
+
+    def choose_backend(self, backend: str | None = None) -> str:
+        """`backend`, or else ACCEL_BACKEND's, or else the first of `backends` that can run.
+
+        Passing over Triton on a GPU warns, or with ACCEL_STRICT raises.
+        """
+        reasons, requested = self.backends(), _env.backend() if backend is None else backend
+        if requested is not None:
+            if why := reasons.get(requested, [f"{self.NAME} has only {', '.join(reasons)}"]):
+                raise refusal({requested: why})
+            return requested
+        device = self.device
+        # On a CPU, Triton is the interpreter, which runs only when it is requested.
+        usable = (x for x in reasons if not reasons[x] and (x, device.vendor) != ("triton", "cpu"))
+        if (chosen := next(usable, None)) is None:
+            raise refusal({x: why or ["runs only when requested"] for x, why in reasons.items()})
+        if reasons.get("triton"):
+            announce_fallback(device, chosen, reasons["triton"])
+        return chosen
+
+    # DeepSpeed's interface
 
     @property
     def name(self) -> str:
         return self.NAME
 
-    @property
-    def _device(self) -> Device:
-        return self._given_device or describe(torch.device(DEVICE_TYPES[detect()[0]]))
-
     def absolute_name(self) -> str:
-        return f"accel.op_builder.{self.NAME}"
-
-    def sources(self) -> list[str]:
-        """The files that hold the op's kernels."""
-        return [str(_KERNELS / name) for name in self._SOURCES]
+        return type(self).__module__
 
     def include_paths(self) -> list[str]:
         """Empty, as are `cxx_args` and `extra_ldflags`: there is no C++ to build."""
@@ -80,7 +139,7 @@ class OpBuilder(abc.ABC):
 
     def is_compatible(self, verbose: bool = False) -> bool:
         """Whether any backend runs here. With `verbose`, prints why the others do not."""
-        backends = self._backends()
+        backends = self.backends()
         for name, reasons in backends.items():
             if verbose and reasons:
                 print(f"{self.NAME}: no {name} backend: {'; '.join(reasons)}")
@@ -88,14 +147,14 @@ class OpBuilder(abc.ABC):
 
     def load(self, verbose: bool = False) -> Any:
         """The op. Its kernels compile on first use, or now if `BUILD_VAR` says so."""
-        key = type(self), self._device
+        key = type(self), self.device
         if key not in _loaded:
             if self._build_wish():
                 self._build(verbose)
-            _loaded[key] = self._create()
+            _loaded[key] = self.create()
         if verbose:
-            usable = [name for name, reasons in self._backends().items() if not reasons]
-            print(f"{self.NAME}: loaded for {self._device} with backends {', '.join(usable)}")
+            usable = [name for name, reasons in self.backends().items() if not reasons]
+            print(f"{self.NAME}: loaded for {self.device} with backends {', '.join(usable)}")
         return _loaded[key]
 
     def jit_load(self, verbose: bool = False) -> Any:
@@ -106,11 +165,11 @@ class OpBuilder(abc.ABC):
         return _env.build_wish(cls.BUILD_VAR, *cls._OTHER_BUILD_VARS)
 
     def _build(self, verbose: bool) -> None:
-        device = self._device
+        device = self.device
         if device.vendor == "cpu":
             return  # No backend here has anything to compile.
         reasons = triton_support.cannot_compile(device)
-        for job in [] if reasons else self._jobs(()):
+        for job in [] if reasons else self.jobs():
             if verbose:
                 print(f"{self.NAME}: compiling {job.label}")
             try:
@@ -121,21 +180,10 @@ class OpBuilder(abc.ABC):
         if reasons:
             announce_fallback(device, "sdpa", reasons)
 
-    @abc.abstractmethod
-    def _create(self) -> Any: ...
+    def _model_jobs(self, model: Workload) -> list[Job] | None:
+        """What to compile for these head counts, sizes and dtypes. None if they play no part."""
+        return None
 
-    @abc.abstractmethod
-    def _backends(self) -> Mapping[str, Sequence[str]]:
-        """Each backend, with the reasons that it cannot run here."""
-
-    @abc.abstractmethod
-    def _jobs(self, models: Sequence[Workload]) -> list[Job]:
-        """What to compile ahead for these head counts, sizes and dtypes, or for common ones."""
-
-    @abc.abstractmethod
     def _coverage_jobs(self) -> list[Job]:
         """Variants that reach every table row and every branch of the kernels, commonest first."""
-
-    @abc.abstractmethod
-    def _checks(self) -> list[Check]:
-        """What `accel selftest` runs."""
+        return self.jobs()

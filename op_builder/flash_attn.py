@@ -10,7 +10,7 @@ from accel._checks import FLOATS, check_shape, check_tensor
 from accel._workload import Workload
 from accel.op_builder import flash_checks, flash_jobs
 from accel.op_builder.backends import ATTENTION
-from accel.op_builder.builder import Check, Job, OpBuilder
+from accel.op_builder.builder import Check, Job, OpBuilder, kernel_files
 from accel.op_builder.splitk_attn import AttentionOp
 
 
@@ -43,23 +43,28 @@ class FlashAttentionBuilder(OpBuilder):
     NAME = "flash_attn"
     BUILD_VAR = "ACCEL_BUILD_FLASH_ATTN"
     _OTHER_BUILD_VARS = ("DS_BUILD_FlashAttention",)
-    _SOURCES = (
-        "flash.py", "flash_backward.py", "flash_jvp.py", "flash_tiles.py", "flash_reads.py",
-        "dropout.py",
-        "addressing.py", "scores.py", "softmax.py", "keys.py", "values.py", "codes.py", "scales.py",
-    )  # fmt: skip
 
-    def _create(self) -> FlashAttentionOp:
+    def sources(self) -> list[str]:
+        return kernel_files(
+            "flash.py", "flash_backward.py", "flash_jvp.py", "flash_tiles.py", "flash_reads.py",
+            "dropout.py", "addressing.py", "scores.py", "softmax.py", "keys.py", "values.py",
+            "codes.py", "scales.py",
+        )  # fmt: skip
+
+    def create(self) -> FlashAttentionOp:
         return FlashAttentionOp()
 
-    def _backends(self) -> Mapping[str, Sequence[str]]:
-        return {backend.name: backend.unavailable(self._device) for backend in ATTENTION.backends}
+    def backends(self) -> Mapping[str, Sequence[str]]:
+        return {backend.name: backend.unavailable(self.device) for backend in ATTENTION.backends}
 
-    def _jobs(self, models: Sequence[Workload]) -> list[Job]:
-        return flash_jobs.for_models(models)
+    def jobs(self) -> list[Job]:
+        return flash_jobs.for_models(())
+
+    def _model_jobs(self, model: Workload) -> list[Job]:
+        return flash_jobs.for_models([model])
 
     def _coverage_jobs(self) -> list[Job]:
         return flash_jobs.for_coverage()
 
-    def _checks(self) -> list[Check]:
+    def checks(self) -> list[Check]:
         return flash_checks.checks()

@@ -12,8 +12,8 @@ from accel._append import Append
 from accel._checks import FLOATS, check_count, check_tensor
 from accel._quantized import Cache, QuantizedKV, rearranged
 from accel._workload import Workload
-from accel.op_builder import appending, kv_cache_checks, kv_cache_jobs, triton_support
-from accel.op_builder.builder import Check, Job, OpBuilder
+from accel.op_builder import appending, kv_cache_checks, kv_cache_jobs
+from accel.op_builder.builder import Check, Job, OpBuilder, kernel_files
 
 
 class KVCacheOp:
@@ -72,19 +72,24 @@ class KVCacheOp:
 class KVCacheBuilder(OpBuilder):
     NAME = "kv_cache"
     BUILD_VAR = "ACCEL_BUILD_KV_CACHE"
-    _SOURCES = ("append.py", "encode.py")
 
-    def _create(self) -> KVCacheOp:
+    def sources(self) -> list[str]:
+        return kernel_files("append.py", "encode.py")
+
+    def create(self) -> KVCacheOp:
         return KVCacheOp()
 
-    def _backends(self) -> Mapping[str, Sequence[str]]:
-        return {"triton": triton_support.unavailable(self._device), "reference": []}
+    def backends(self) -> Mapping[str, Sequence[str]]:
+        return {"triton": self.why_no_triton(), "reference": []}
 
-    def _jobs(self, models: Sequence[Workload]) -> list[Job]:
-        return kv_cache_jobs.for_models(models)
+    def jobs(self) -> list[Job]:
+        return kv_cache_jobs.for_models(())
+
+    def _model_jobs(self, model: Workload) -> list[Job]:
+        return kv_cache_jobs.for_models([model])
 
     def _coverage_jobs(self) -> list[Job]:
         return kv_cache_jobs.for_coverage()
 
-    def _checks(self) -> list[Check]:
+    def checks(self) -> list[Check]:
         return kv_cache_checks.checks()

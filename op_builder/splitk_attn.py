@@ -15,7 +15,7 @@ from accel._workload import Workload
 from accel.op_builder import merging, splitk_checks, splitk_jobs, traced
 from accel.op_builder.backend import Plan
 from accel.op_builder.backends import ATTENTION
-from accel.op_builder.builder import Check, Job, OpBuilder
+from accel.op_builder.builder import Check, Job, OpBuilder, kernel_files
 from accel.op_builder.dispatch import as_problem
 
 if TYPE_CHECKING:
@@ -74,22 +74,27 @@ class AttentionOp:
 class SplitKAttentionBuilder(OpBuilder):
     NAME = "splitk_attn"
     BUILD_VAR = "ACCEL_BUILD_SPLITK_ATTN"
-    _SOURCES = (
-        "splitk.py", "schedule.py", "addressing.py", "scores.py", "softmax.py", "partials.py",
-        "keys.py", "values.py", "codes.py", "scales.py", "hints.py", "merge.py",
-    )  # fmt: skip
 
-    def _create(self) -> AttentionOp:
+    def sources(self) -> list[str]:
+        return kernel_files(
+            "splitk.py", "schedule.py", "addressing.py", "scores.py", "softmax.py", "partials.py",
+            "keys.py", "values.py", "codes.py", "scales.py", "hints.py", "merge.py",
+        )  # fmt: skip
+
+    def create(self) -> AttentionOp:
         return AttentionOp()
 
-    def _backends(self) -> Mapping[str, Sequence[str]]:
-        return {backend.name: backend.unavailable(self._device) for backend in ATTENTION.backends}
+    def backends(self) -> Mapping[str, Sequence[str]]:
+        return {backend.name: backend.unavailable(self.device) for backend in ATTENTION.backends}
 
-    def _jobs(self, models: Sequence[Workload]) -> list[Job]:
-        return splitk_jobs.for_models(models)
+    def jobs(self) -> list[Job]:
+        return splitk_jobs.for_models(())
+
+    def _model_jobs(self, model: Workload) -> list[Job]:
+        return splitk_jobs.for_models([model])
 
     def _coverage_jobs(self) -> list[Job]:
         return splitk_jobs.for_coverage()
 
-    def _checks(self) -> list[Check]:
+    def checks(self) -> list[Check]:
         return splitk_checks.checks()

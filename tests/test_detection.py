@@ -74,7 +74,7 @@ def test_cuda_comes_before_xpu_and_either_can_be_named(install, monkeypatch):
     assert detect() == ("xpu", "chosen by DS_ACCELERATOR")
     monkeypatch.setenv("ACCEL_ACCELERATOR", "CPU")
     assert detect() == ("cpu", "chosen by ACCEL_ACCELERATOR")
-    assert accel.SplitKAttentionBuilder()._device.vendor == "cpu"
+    assert accel.SplitKAttentionBuilder().device.vendor == "cpu"
 
 
 def test_rocm_answers_to_torchs_and_deepspeeds_name_for_it(install, monkeypatch):

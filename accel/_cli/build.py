@@ -54,8 +54,13 @@ def run(arguments: argparse.Namespace) -> int:
     for device in devices:
         if reasons := triton_support.cannot_compile(device):
             raise ValueError(f"cannot compile for {device}: {'; '.join(reasons)}")
-    models = [flags.workload(arguments, (64, 64))] if flags.has_model(arguments) else []
-    work = [(job, d) for kind in builders for d in devices for job in kind(d)._jobs(models)]
+    model = flags.workload(arguments, (64, 64)) if flags.has_model(arguments) else None
+    work = [
+        (job, d)
+        for kind in builders
+        for d in devices
+        for job in (model and kind(d)._model_jobs(model)) or kind(d).jobs()
+    ]
 
     failed = 0
     with pool.compilers(arguments.jobs or pool.default_workers()) as compilers:

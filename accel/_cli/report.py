@@ -63,7 +63,7 @@ def gather() -> dict[str, Any]:
             "build_ahead": bool(kind._build_wish()),
             "backends": {
                 backend: {"available": not reasons, "reasons": reasons}
-                for backend, reasons in builder._backends().items()
+                for backend, reasons in builder.backends().items()
             },
         }
     return {

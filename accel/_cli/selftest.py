@@ -38,11 +38,11 @@ def run(arguments: argparse.Namespace) -> int:
     verdicts = []
     for kind in BUILDERS:
         builder = accelerator.create_op_builder(kind.NAME)
-        reasons = builder._backends()
+        reasons = builder.backends()
         backends = [name for name in reasons if not reasons[name]]
         print(f"\n| {kind.NAME}: relative error | limit | {' | '.join(backends)} |")
         print("|---" * (len(backends) + 2) + "|")
-        for check in builder._checks():
+        for check in builder.checks():
             outcomes = [_outcome(check, backend, device) for backend in backends]
             verdicts += [verdict for verdict, _ in outcomes]
             cells = " | ".join(f"{verdict} {detail}" for verdict, detail in outcomes)
