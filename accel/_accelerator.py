@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from accel._device import DEVICE_TYPES, Device, describe
+from accel._device import Device, describe
+from accel._vendors import VENDORS, device_type
 from accel.op_builder import triton_support
 from accel.op_builder.builder import OpBuilder
 from accel.op_builder.registry import find_builder
@@ -18,9 +19,9 @@ Index = int | None
 
 
 class _Traits(NamedTuple):
-    communication_backend: str
-    visibility_variable: str | None
-    graph_class: str | None
+    communication_backend: str | None = None
+    visibility_variable: str | None = None
+    graph_class: str | None = None
 
 
 _TRAITS = {
@@ -32,23 +33,20 @@ _TRAITS = {
 
 
 class Accelerator:
-    """Get one from `accel.get_accelerator()`.
+    """Get one from `accel.get_accelerator()`. A plug-in adds a vendor with a subclass.
 
     A `device_index` of None means the device that it was asked for, or else the current one.
     """
 
     def __init__(self, name: str, index: Index = None) -> None:
-        self.name, self._index, self._traits = name, index, _TRAITS[name]
-        self._module: Any = torch.get_device_module(DEVICE_TYPES[self.name])
+        self.name, self._index, self._traits = name, index, _TRAITS.get(name, _Traits())
+        self._module: Any = torch.get_device_module(device_type(self.name))
 
     def __repr__(self) -> str:
         return f"<accel {self.name} accelerator{'' if self._index is None else f' {self._index}'}>"
 
     def _or_own(self, device_index: Index) -> Index:
         return self._index if device_index is None else device_index
-
-    def _facts(self, device_index: Index = None) -> Device:
-        return describe(self.device(device_index))
 
     # Ops
 
@@ -57,10 +55,10 @@ class Accelerator:
         return find_builder(class_name)
 
     def create_op_builder(self, class_name: str) -> OpBuilder:
-        return self.get_op_builder(class_name)(self._facts())
+        return self.get_op_builder(class_name)(describe(self.device()))
 
     def is_triton_supported(self) -> bool:
-        return not triton_support.unavailable(self._facts())
+        return not triton_support.unavailable(self.describe())
 
     # Devices
 
@@ -76,11 +74,17 @@ class Accelerator:
     def device_name(self, device_index: Index = None) -> str:
         """What torch calls the device, such as "cuda:0"."""
         index = self._or_own(device_index)
-        return DEVICE_TYPES[self.name] + ("" if index is None else f":{index}")
+        return device_type(self.name) + ("" if index is None else f":{index}")
+
+    def describe(self, device_index: Index = None) -> Device:
+        """What builders are told of the device."""
+        if self.name not in VENDORS:
+            return Device(self.name, self.name, self.name)
+        return describe(self.device(device_index))
 
     def product_name(self, device_index: Index = None) -> str:
         """What its maker calls it."""
-        return self._facts(device_index).name
+        return self.describe(device_index).name
 
     def device_count(self) -> int:
         return int(self._module.device_count())
@@ -98,7 +102,7 @@ class Accelerator:
         self._module.synchronize(self._or_own(device_index))
 
     def on_accelerator(self, tensor: torch.Tensor) -> bool:
-        return tensor.device.type == DEVICE_TYPES[self.name]
+        return tensor.device.type == device_type(self.name)
 
     def visible_devices_envs(self) -> list[str]:
         variable = self._traits.visibility_variable
@@ -111,24 +115,25 @@ class Accelerator:
             current_env[variable] = ",".join(map(str, local_accelerator_ids))
 
     def communication_backend_name(self) -> str:
-        return self._traits.communication_backend
+        known = self._traits.communication_backend
+        return known or torch.distributed.get_default_backend_for_device(self.name)
 
     # Streams and events
 
     @property
     def Stream(self) -> Any:
-        return self._module.Stream
+        return self._offered("Stream")
 
     @property
     def Event(self) -> Any:
-        return self._module.Event
+        return self._offered("Event")
 
     def stream(self, stream: Any) -> contextlib.AbstractContextManager[Any]:
-        context: contextlib.AbstractContextManager[Any] = self._module.stream(stream)
+        context: contextlib.AbstractContextManager[Any] = self._offered("stream")(stream)
         return context
 
     def current_stream(self, device_index: Index = None) -> Any:
-        return self._module.current_stream(self._or_own(device_index))
+        return self._offered("current_stream")(self._or_own(device_index))
 
     def default_stream(self, device_index: Index = None) -> Any:
         return self._offered("default_stream")(self._or_own(device_index))
@@ -155,9 +160,9 @@ class Accelerator:
         return torch.random
 
     def default_generator(self, device_index: Index = None) -> torch.Generator:
-        self._module.init()
+        self._offered("init")()
         index = self._or_own(device_index)
-        generators: tuple[torch.Generator, ...] = self._module.default_generators
+        generators: tuple[torch.Generator, ...] = self._offered("default_generators")
         return generators[self.current_device() if index is None else index]
 
     def get_rng_state(self, device_index: Index = None) -> torch.Tensor:
@@ -173,24 +178,25 @@ class Accelerator:
         self.default_generator().manual_seed(seed)
 
     def manual_seed_all(self, seed: int) -> None:
-        self._module.manual_seed_all(seed)
+        self._offered("manual_seed_all")(seed)
 
     # Memory, in bytes
 
     def total_memory(self, device_index: Index = None) -> int:
-        return int(self._module.get_device_properties(self._or_own(device_index)).total_memory)
+        properties = self._offered("get_device_properties")(self._or_own(device_index))
+        return int(properties.total_memory)
 
     def available_memory(self, device_index: Index = None) -> int:
-        return int(self._module.mem_get_info(self._or_own(device_index))[0])
+        return int(self._offered("mem_get_info")(self._or_own(device_index))[0])
 
     def memory_stats(self, device_index: Index = None) -> dict[str, Any]:
-        return dict(self._module.memory_stats(self._or_own(device_index)))
+        return dict(self._offered("memory_stats")(self._or_own(device_index)))
 
     def reset_peak_memory_stats(self, device_index: Index = None) -> None:
-        self._module.reset_peak_memory_stats(self._or_own(device_index))
+        self._offered("reset_peak_memory_stats")(self._or_own(device_index))
 
     def empty_cache(self) -> None:
-        self._module.empty_cache()
+        self._offered("empty_cache")()
 
     def memory_allocated(self, device_index: Index = None) -> int:
         return int(self.memory_stats(device_index).get("allocated_bytes.all.current", 0))
@@ -217,7 +223,7 @@ class Accelerator:
 
     def is_bf16_supported(self) -> bool:
         """Whether bfloat16 is native, rather than emulated."""
-        return self.name != "cuda" or self._facts().capability >= (8, 0)
+        return self.name != "cuda" or self.describe().capability >= (8, 0)
 
     def supported_dtypes(self) -> list[torch.dtype]:
         return [torch.float32, torch.float16] + [torch.bfloat16] * self.is_bf16_supported()

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-DEVICE_TYPES = {"cuda": "cuda", "rocm": "cuda", "xpu": "xpu", "cpu": "cpu"}
-VENDORS = tuple(DEVICE_TYPES)
+from accel._plugins import Plugin
+from accel._vendors import DEVICE_TYPES, plugged_in, vendor_names, vendor_plugin
 
 # An Intel card's name may be generic, so its PCI device id decides.
 _INTEL_IDS = {
@@ -37,7 +37,8 @@ class Device:
     @property
     def capability(self) -> tuple[int, int]:
         """NVIDIA's compute capability, and (0, 0) for every other vendor."""
-        return divmod(int(self.arch[2:]), 10) if self.arch.startswith("sm") else (0, 0)
+        is_nvidia = self.vendor == "cuda" and self.arch.startswith("sm")
+        return divmod(int(self.arch[2:]), 10) if is_nvidia else (0, 0)
 
     @property
     def fp8(self) -> str | None:
@@ -58,8 +59,8 @@ class Device:
 
 def vendor_of(device: torch.device) -> str:
     """The vendor behind a torch device. ROCm builds of torch call their GPUs "cuda"."""
-    if device.type not in DEVICE_TYPES.values():
-        raise ValueError(f"device: expected a cuda, xpu or cpu device, got {device}")
+    if device.type not in DEVICE_TYPES.values() and vendor_plugin(device.type) is None:
+        raise ValueError(f"device: expected one of {', '.join(vendor_names())}, got {device}")
     return "rocm" if device.type == "cuda" and torch.version.hip else device.type
 
 
@@ -69,9 +70,19 @@ def describe(device: torch.device) -> Device:
     if vendor == "cpu":
         return Device("cpu", platform.machine())
     index = device.index
+    if plugin := vendor_plugin(vendor):
+        return _describe_plugged_in(plugin, index)
     if index is None:
         index = torch.get_device_module(device.type).current_device()
     return _describe_gpu(vendor, index)
+
+
+def _describe_plugged_in(plugin: Plugin, index: int | None) -> Device:
+    with plugin.blamed("describe"):
+        facts = plugged_in(plugin, index).describe()
+        if not isinstance(facts, Device) or facts.vendor != plugin.name:
+            raise TypeError(f"expected a Device whose vendor is {plugin.name!r}, got {facts!r}")
+    return facts
 
 
 @functools.cache

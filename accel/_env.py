@@ -7,7 +7,8 @@ import re
 from collections.abc import Collection
 from pathlib import Path
 
-from accel._device import TARGETS, VENDORS, Device
+from accel._device import TARGETS, Device
+from accel._vendors import vendor_names
 
 BACKENDS = ("triton", "ipex", "sdpa", "reference")
 
@@ -36,7 +37,8 @@ def _flag(*variables: str) -> bool | None:
 
 def accelerator() -> tuple[str, str] | None:
     """The variable that overrides detection, and the accelerator that it names."""
-    return _choice(("ACCEL_ACCELERATOR", "DS_ACCELERATOR"), VENDORS)
+    variables = "ACCEL_ACCELERATOR", "DS_ACCELERATOR"
+    return _choice(variables, vendor_names()) if any(map(os.environ.get, variables)) else None
 
 
 def backend() -> str | None:

@@ -11,14 +11,16 @@ import torch
 from accel._accelerator import Accelerator
 from accel._cpu import CpuAccelerator
 from accel._detect import detect, visible_count
-from accel._device import VENDORS, vendor_of
+from accel._device import vendor_of
+from accel._vendors import plugged_in, vendor_names, vendor_plugin
 
 Op = TypeVar("Op")
 
 
 def get_accelerator(device: torch.device | str | int | None = None) -> Accelerator:
-    """The accelerator of `device`, or this process's best: CUDA or ROCm, then XPU, then the CPU.
+    """The accelerator of `device`, or this process's best.
 
+    The order is CUDA or ROCm, XPU, those of plug-ins, and the CPU.
     `device` is a torch device, its name, an accelerator's name, or an index of the best.
     """
     if device is None or type(device) is int:
@@ -26,10 +28,12 @@ def get_accelerator(device: torch.device | str | int | None = None) -> Accelerat
     elif device == "rocm":
         name, index = "rocm", None
     elif isinstance(device, (str, torch.device)):
+        if isinstance(device, str) and (plugin := vendor_plugin(device.partition(":")[0])):
+            plugin.load()  # Until then, torch may not know the name.
         try:
             device = torch.device(device)
         except RuntimeError:
-            choices = ", ".join(VENDORS)
+            choices = ", ".join(vendor_names())
             raise ValueError(f"device: expected one of {choices}, got {device!r}") from None
         name, index = vendor_of(device), device.index
     else:
@@ -45,6 +49,9 @@ def get_accelerator(device: torch.device | str | int | None = None) -> Accelerat
 
 @functools.cache
 def _accelerator(name: str, index: int | None) -> Accelerator:
+    if plugin := vendor_plugin(name):
+        accelerator: Accelerator = plugged_in(plugin, index)
+        return accelerator
     return CpuAccelerator() if name == "cpu" else Accelerator(name, index)
 
 

@@ -11,7 +11,7 @@ import sys
 from accel import _env
 from accel._cli import pool
 from accel._tuning.lookup import tuned_devices
-from accel.op_builder.registry import BUILDERS
+from accel.op_builder.registry import OP_BUILDERS
 from ci import resources
 
 
@@ -30,8 +30,8 @@ def main() -> int:
         (job, device)
         for target in targets
         for device in tuned_devices(target)
-        for builder in BUILDERS
-        for job in builder(device)._coverage_jobs()[: arguments.first]
+        for plugin in OP_BUILDERS.built_in
+        for job in plugin.load()(device)._coverage_jobs()[: arguments.first]
     ]
     failed = 0
     with pool.compilers(pool.default_workers()) as compilers:

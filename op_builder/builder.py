@@ -13,7 +13,8 @@ import torch
 
 from accel import _env
 from accel._detect import detect
-from accel._device import DEVICE_TYPES, Device, describe
+from accel._device import Device, describe
+from accel._vendors import VENDORS, device_type
 from accel._workload import Workload
 from accel.op_builder import triton_support
 from accel.op_builder.backend import announce_fallback, refusal
@@ -28,7 +29,7 @@ class Job:
 
     label: str
     compile: Callable[[Device], Any]
-    """Returns Triton's compiled kernel, and leaves it in Triton's cache."""
+    """Leaves the kernel in its compiler's cache, and returns it. It must be picklable."""
     may_spill: bool = False
     """Whether it is tuned for so many registers that spilling a few is no fault."""
 
@@ -93,7 +94,7 @@ class OpBuilder(abc.ABC):
     @property
     def device(self) -> Device:
         """What the op is built for. In `accel build`, it need not be present."""
-        return self._given_device or describe(torch.device(DEVICE_TYPES[detect()[0]]))
+        return self._given_device or describe(torch.device(device_type(detect()[0])))
 
     def why_no_triton(self) -> list[str]:
         """Why Triton kernels cannot run on `self.device`. Empty if they can."""
@@ -164,11 +165,18 @@ class OpBuilder(abc.ABC):
     def _build_wish(cls) -> bool | None:
         return _env.build_wish(cls.BUILD_VAR, *cls._OTHER_BUILD_VARS)
 
+    def _cannot_compile(self) -> Sequence[str]:
+        """The jobs of a builder with a Triton backend are taken to need it."""
+        reasons = self.backends().get("triton")
+        if reasons is None or self.device.vendor not in VENDORS:
+            return reasons or []
+        return triton_support.cannot_compile(self.device) or reasons
+
     def _build(self, verbose: bool) -> None:
         device = self.device
         if device.vendor == "cpu":
-            return  # No backend here has anything to compile.
-        reasons = triton_support.cannot_compile(device)
+            return  # Jobs are for GPUs.
+        reasons = self._cannot_compile()
         for job in [] if reasons else self.jobs():
             if verbose:
                 print(f"{self.NAME}: compiling {job.label}")
@@ -178,7 +186,8 @@ class OpBuilder(abc.ABC):
                 reasons = [triton_support.build_failure(error)]
                 break
         if reasons:
-            announce_fallback(device, "sdpa", reasons)
+            others = (name for name, why in self.backends().items() if name != "triton" and not why)
+            announce_fallback(device, next(others, "reference"), reasons)
 
     def _model_jobs(self, model: Workload) -> list[Job] | None:
         """What to compile for these head counts, sizes and dtypes. None if they play no part."""

@@ -15,6 +15,7 @@ from accel import _env
 from accel._device import TARGETS, Device
 from accel._tuning.config import Config
 from accel._tuning.table import Row
+from accel._vendors import VENDORS
 from accel.kernels.failures import root_cause
 from accel.op_builder.backend import BackendError
 
@@ -33,6 +34,8 @@ Lowered = TypeVar("Lowered", bound=_Lowered)
 
 
 def unavailable(device: Device) -> list[str]:
+    if device.vendor not in VENDORS:
+        return [f"accel uses Triton only on cuda, rocm and xpu, and this device is {device.vendor}"]
     if device.vendor == "cpu" and not _env.interpreting():
         return ["needs a GPU, or TRITON_INTERPRET=1 for CPU tensors"]
     if device.vendor == "cuda" and device.capability < (8, 0):

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from accel.op_builder.registry import BUILDERS
+from accel.op_builder.registry import BUILT_IN, find_builder
 from tests.harness import ROOT, command, python
 
 MODEL = ["--heads", "6", "--kv-heads", "2", "--head-dim", "32", "--dtype", "fp16"]
@@ -46,7 +46,7 @@ def test_a_build_for_an_architecture_serves_its_tuned_cards(env):
 
 
 def test_a_flag_of_0_leaves_an_op_out(env):
-    flags = {builder.BUILD_VAR: "off" for builder in BUILDERS} | {"ACCEL_TARGETS": "sm90"}
+    flags = {find_builder(name).BUILD_VAR: "off" for name in BUILT_IN} | {"ACCEL_TARGETS": "sm90"}
     assert "first use" in command("-m", "accel", "build", env=env | flags).stdout
     assert not env["TRITON_CACHE_DIR"].exists()
 

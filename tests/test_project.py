@@ -72,6 +72,7 @@ def test_an_install_runs_outside_the_checkout(repository, tmp_path, source):
 
 
 LAYERS = [
+    ("_plugins", "_vendors"),
     ("_checks", "_device", "_env", "_context", "_detect", "_formats", "_codec"),
     ("_quantized", "_allocate", "_sample_caches"),
     ("_problem", "_validate", "_append", "_workload", "_timing"),

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import sys
+from collections.abc import Iterator
 from concurrent.futures.process import BrokenProcessPool
 
 from tqdm import tqdm
@@ -12,10 +14,13 @@ import accel
 from accel import _env
 from accel._cli import flags, pool
 from accel._device import Device, describe
+from accel._plugins import Plugin, PluginError
 from accel._tuning.lookup import tuned_devices
-from accel.op_builder import triton_support
-from accel.op_builder.builder import OpBuilder
-from accel.op_builder.registry import BUILDERS, find_builder
+from accel._vendors import VENDORS
+from accel._workload import Workload
+from accel.kernels.failures import root_cause
+from accel.op_builder.builder import Job, OpBuilder
+from accel.op_builder.registry import OP_BUILDERS, find_plugin
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -27,12 +32,28 @@ def configure(parser: argparse.ArgumentParser) -> None:
     flags.add_model(parser)
 
 
-def _builders(names: list[str]) -> list[type[OpBuilder]]:
+@contextlib.contextmanager
+def _skipping_broken(is_named: bool) -> Iterator[None]:
+    try:
+        yield
+    except PluginError as error:
+        if is_named:
+            raise
+        print(f"Skipped: {error}", file=sys.stderr)
+
+
+def _plugins(names: list[str]) -> list[Plugin]:
     if names:
-        return [find_builder(name) for name in names]
-    wishes = {builder: builder._build_wish() for builder in BUILDERS}
-    asked = [builder for builder, wish in wishes.items() if wish]
-    return asked or [builder for builder, wish in wishes.items() if wish is None]
+        plugins = [find_plugin(name) for name in names]
+        for plugin in plugins:
+            plugin.load()
+        return plugins
+    wishes = {}
+    for plugin in OP_BUILDERS.plugins:
+        with _skipping_broken(is_named=False):
+            wishes[plugin] = plugin.load()._build_wish()
+    asked = [plugin for plugin, wish in wishes.items() if wish]
+    return asked or [plugin for plugin, wish in wishes.items() if wish is None]
 
 
 def _devices(typed: str | None) -> list[Device]:
@@ -45,25 +66,32 @@ def _devices(typed: str | None) -> list[Device]:
     return list({describe(accelerator.device(i)): 0 for i in range(accelerator.device_count())})
 
 
-def run(arguments: argparse.Namespace) -> int:
-    builders = _builders(arguments.ops)
-    if not builders:
-        print("The build flags leave every op to be compiled on first use.")
-        return 0
-    devices = _devices(arguments.targets)
-    for device in devices:
-        if reasons := triton_support.cannot_compile(device):
-            raise ValueError(f"cannot compile for {device}: {'; '.join(reasons)}")
-    model = flags.workload(arguments, (64, 64)) if flags.has_model(arguments) else None
-    work = [
-        (job, d)
-        for kind in builders
-        for d in devices
-        for job in (model and kind(d)._model_jobs(model)) or kind(d).jobs()
-    ]
+def _jobs(plugin: Plugin, device: Device, model: Workload | None, is_named: bool) -> list[Job]:
+    """What cannot be done is an error for an op that was named, and otherwise a note."""
+    with plugin.blamed("listing its jobs"):
+        builder: OpBuilder = plugin.load()(device)
+        reasons = "; ".join(builder._cannot_compile())
+        for_model = builder._model_jobs(model) if model and not reasons else None
+        jobs = [] if reasons else list(builder.jobs() if for_model is None else for_model)
+        if not all(isinstance(job, Job) for job in jobs):
+            raise TypeError(f"expected a list of accel.Job, got {jobs!r}")
+    if reasons:
+        note = f"cannot compile {plugin.name} for {device}: {reasons}"
+        # Where accel's own kernels should compile and do not, the installation is at fault.
+        is_error = is_named or (plugin.is_built_in and device.vendor in VENDORS)
+    elif model and for_model is None:
+        note, is_error = f"{plugin.name} is not built for a model's shape", is_named
+    else:
+        return jobs
+    if is_error:
+        raise ValueError(note)
+    print(f"Note: {note}")
+    return jobs
 
+
+def _count_failures(work: list[tuple[Job, Device]], workers: int) -> int:
     failed = 0
-    with pool.compilers(arguments.jobs or pool.default_workers()) as compilers:
+    with pool.compilers(workers) as compilers:
         futures = [compilers.submit(pool.compile_job, job, device) for job, device in work]
         for (job, device), future in zip(
             work, tqdm(futures, unit="kernel", disable=None), strict=True
@@ -72,9 +100,31 @@ def run(arguments: argparse.Namespace) -> int:
                 fault = future.result()
             except BrokenProcessPool:
                 fault = "a compiler process died"
+            except Exception as error:  # Pickling raises many types.
+                fault = f"the job cannot be sent to another process: {root_cause(error)}"
             if fault:
                 failed += 1
                 print(f"{device}: {job.label}: {fault}", file=sys.stderr)
+    return failed
+
+
+def run(arguments: argparse.Namespace) -> int:
+    plugins, is_named = _plugins(arguments.ops), bool(arguments.ops)
+    if not plugins:
+        print("The build flags leave every op to be compiled on first use.")
+        return 0
+    devices = _devices(arguments.targets)
+    model = flags.workload(arguments, (64, 64)) if flags.has_model(arguments) else None
+    # Each distribution gets its own processes, so that a crash in one spares the others.
+    batches: dict[str, list[tuple[Job, Device]]] = {}
+    for plugin in plugins:
+        with _skipping_broken(is_named):
+            work = [(job, d) for d in devices for job in _jobs(plugin, d, model, is_named)]
+            batches.setdefault(plugin.distribution, []).extend(work)
+
+    workers = arguments.jobs or pool.default_workers()
+    failed = sum(_count_failures(work, workers) for work in batches.values() if work)
+    total = sum(map(len, batches.values()))
     targets = ", ".join(dict.fromkeys(device.arch for device in devices))
-    print(f"Compiled {len(work) - failed} of {len(work)} kernels for {targets}.")
+    print(f"Compiled {total - failed} of {total} kernels for {targets}.")
     return int(failed > 0)

@@ -48,6 +48,6 @@ def compile_job(job: Job, device: Device) -> str | None:
     """Leaves the kernel in Triton's cache, or returns why not."""
     try:
         job.compile(device)
-    except Exception as error:  # Not all of Triton's exceptions can be pickled.
+    except (Exception, SystemExit) as error:  # Not all of Triton's exceptions can be pickled.
         return root_cause(error)
     return None

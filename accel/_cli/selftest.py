@@ -9,13 +9,15 @@ import torch
 import accel
 from accel._cli import flags
 from accel._cli.report import versions_line
-from accel._device import describe
+from accel._device import Device, describe
+from accel._plugins import Plugin, PluginError
 from accel.kernels.failures import root_cause
 from accel.op_builder.builder import Check
-from accel.op_builder.registry import BUILDERS
+from accel.op_builder.registry import OP_BUILDERS, find_plugin
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("ops", nargs="*", help="default: all")
     flags.add_device(parser)
 
 
@@ -23,33 +25,49 @@ def _outcome(check: Check, backend: str, device: torch.device) -> tuple[str, str
     """A verdict, and the error or the cause."""
     torch.manual_seed(0)
     try:
-        error = check.error(backend, device)
-    except Exception as failure:  # Whatever it is, it belongs in the table.
+        error = float(check.error(backend, device))
+    except (Exception, SystemExit) as failure:  # Whatever it is, it belongs in the table.
         # A backend may refuse a call. It may not take one on and then fail to build it.
         is_refusal = isinstance(failure, accel.BackendError) and failure.__cause__ is None
         return "not run" if is_refusal else "FAILED", root_cause(failure).strip()
     return "ok" if error <= check.tolerance else "FAILED", f"{error:.1e}"
 
 
-def run(arguments: argparse.Namespace) -> int:
-    device = flags.device(arguments)
-    accelerator = accel.get_accelerator(device)
-    print(f"{accelerator.product_name()} ({describe(device).arch})\n{versions_line()}")
+def _table(plugin: Plugin, facts: Device, device: torch.device) -> list[str]:
+    """Prints one op's table, and returns its verdicts."""
+    kind = plugin.load()
+    with plugin.blamed("listing its checks"):
+        builder = kind(facts)
+        reasons = {name: "; ".join(why) for name, why in builder.backends().items()}
+        rows = [(f"{check.label} | {check.tolerance:.0e}", check) for check in builder.checks()]
+    backends = [name for name in reasons if not reasons[name]]
+    print(f"\n| {plugin.name}: relative error | limit | {' | '.join(backends)} |")
+    print("|---" * (len(backends) + 2) + "|")
     verdicts = []
-    for kind in BUILDERS:
-        builder = accelerator.create_op_builder(kind.NAME)
-        reasons = builder.backends()
-        backends = [name for name in reasons if not reasons[name]]
-        print(f"\n| {kind.NAME}: relative error | limit | {' | '.join(backends)} |")
-        print("|---" * (len(backends) + 2) + "|")
-        for check in builder.checks():
-            outcomes = [_outcome(check, backend, device) for backend in backends]
-            verdicts += [verdict for verdict, _ in outcomes]
-            cells = " | ".join(f"{verdict} {detail}" for verdict, detail in outcomes)
-            print(f"| {check.label} | {check.tolerance:.0e} | {cells} |", flush=True)
-        print()
-        for name in reasons:
-            if reasons[name]:
-                print(f"{name} was not run: {'; '.join(reasons[name])}")
+    for heading, check in rows:
+        outcomes = [_outcome(check, backend, device) for backend in backends]
+        verdicts += [verdict for verdict, _ in outcomes]
+        cells = " | ".join(f"{verdict} {detail}" for verdict, detail in outcomes)
+        print(f"| {heading} | {cells} |", flush=True)
+    print()
+    for name in reasons:
+        if reasons[name]:
+            print(f"{name} was not run: {reasons[name]}")
+    return verdicts
+
+
+def run(arguments: argparse.Namespace) -> int:
+    plugins = [find_plugin(name) for name in arguments.ops] or OP_BUILDERS.plugins
+    device = flags.device(arguments)
+    facts = describe(device)
+    print(f"{accel.get_accelerator(device).product_name()} ({facts.arch})\n{versions_line()}")
+    verdicts = []
+    for plugin in plugins:
+        try:
+            verdicts += _table(plugin, facts, device)
+        except PluginError as error:
+            if arguments.ops:
+                raise
+            print(f"{plugin.name} was not run: {error}")
     print(f"{verdicts.count('ok')} passed, {verdicts.count('FAILED')} failed")
     return int("FAILED" in verdicts)

@@ -1,0 +1,1 @@
+"""An example plug-in for accel: one op and one vendor."""
