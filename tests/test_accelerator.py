@@ -119,7 +119,7 @@ def test_an_unknown_builder_lists_the_known_ones(accelerator):
 )
 def test_build_flags_make_load_compile(monkeypatch, forgetful, variables, is_ahead):
     compiled, builder = [], accel.SplitKAttentionBuilder(TARGETS["sm90"])
-    monkeypatch.setattr(builder, "_jobs", lambda _: [Job("one", compiled.append)])
+    monkeypatch.setattr(builder, "jobs", lambda: [Job("one", compiled.append)])
     monkeypatch.setattr("accel.op_builder.triton_support.cannot_compile", lambda _: [])
     for name, value in variables.items():
         monkeypatch.setenv(name, value)

@@ -269,10 +269,17 @@ def test_a_module_may_use_accel_while_it_is_imported(install):
     assert create("mine").load() == "the op"
 
 
-def test_a_job_that_cannot_be_pickled(install, capsys):
-    install(OP + "    def jobs(self): return [accel.Job('closure', lambda device: None)]")
-    assert main(["build", "mine", "--targets", "sm80", "--jobs", "1"]) == 1
-    assert "closure: the job cannot be sent to another process" in capsys.readouterr().err
+def test_bad_jobs_spare_other_distributions(install, capsys):
+    jobs = "[accel.Job('closure', lambda device: None), accel.Job('crash', crash)]"
+    install(OP + f"    def jobs(self): return {jobs}\ndef crash(_): __import__('os')._exit(1)")
+    good = OP.replace("mine", "good").replace("class Builder", "class Good")
+    good += "    def jobs(self): return [accel.Job('fine', str)]"
+    install(good, "good", owner="good", kind="Good")
+    assert main(["build", "mine", "good", "--targets", "sm80", "--jobs", "1"]) == 1
+    out, err = capsys.readouterr()
+    assert "closure: the job cannot be sent to another process" in err
+    assert "crash: a compiler process died" in err
+    assert "Compiled 1 of 3" in out
 
 
 def test_choosing_a_backend(install, monkeypatch):
@@ -316,3 +323,11 @@ def test_a_vendor_cannot_replace_a_built_in_one(install, capsys):
     install(VENDOR, "cpu", "accel.accelerators")
     assert error_of(capsys) == "the name 'cpu' belongs to accel-hal"
     assert accel.get_accelerator("cpu").device_count() == 1
+
+
+@pytest.mark.cpu_only
+def test_a_detected_vendor_that_cannot_describe_itself(install, capsys):
+    source = VENDOR.replace("device_count", "describe") + "    def device_count(self): return 1"
+    install(source, "mtia", "accel.accelerators")
+    assert error_of(capsys) == "describe raised OSError: no driver"
+    assert accel.get_accelerator("cpu").create_op_builder("kv_cache").is_compatible()
