@@ -36,7 +36,7 @@ def encode(x: Tensor, encoding: Encoding, given: Tensor | None) -> tuple[Tensor,
 
     x = x.unflatten(-1, (encoding.groups, x.shape[-1] // encoding.groups))
     if encoding.scales == E8M0:
-        stored = _to_e8m0(x.abs().amax(-1, keepdim=True))
+        stored = _to_e8m0(x.abs().amax(-1, keepdim=True), format)
         x = x / _from_e8m0(stored)
     else:
         dtype = {BF16_PAIRS: torch.bfloat16, FP16_PAIRS: torch.float16}.get(
@@ -86,9 +86,9 @@ def _to_e2m1(x: Tensor) -> Tensor:
     return torch.where(size < 2, (size * 2).round(), code) + 8 * x.signbit()
 
 
-def _to_e8m0(largest: Tensor) -> Tensor:
-    """The OCP's rule: the block's largest power of two, over the largest that E2M1 has."""
-    exponent = ((largest.view(torch.int32) >> 23) - 2).clamp(min=0)
+def _to_e8m0(largest: Tensor, format: Format) -> Tensor:
+    """The OCP's rule: the block's largest power of two, over the largest that a code has."""
+    exponent = ((largest.view(torch.int32) >> 23) - format.top_exponent).clamp(min=0)
     return torch.where(largest.isnan(), _NAN_E8M0, exponent).to(torch.uint8)
 
 

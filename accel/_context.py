@@ -47,7 +47,7 @@ def are_plain(gradients: Sequence[torch.Tensor | None]) -> bool:
 def refuse_tangents() -> None:
     """For a custom op, which would drop them."""
     if in_dual_level():
-        raise RuntimeError("an exported accel.attention has no forward derivative; call it eagerly")
+        raise RuntimeError("an exported op of accel has no forward derivative; call it eagerly")
 
 
 def _is_one_jvp() -> bool:

@@ -42,6 +42,11 @@ class Format:
     def per_byte(self) -> int:
         return 8 // self.bits
 
+    @property
+    def top_exponent(self) -> int:
+        """That of the largest power of two among its codes."""
+        return int(self.largest).bit_length() - 1
+
 
 _FP8_SCALES = (torch.float32, torch.float16)
 FORMATS = {
@@ -55,6 +60,8 @@ FORMATS = {
         Format("mxfp4", torch.uint8, 4, 6.0, (torch.uint8,), 1, 1),
     )
 }
+MX_FORMATS = {"mxfp4": "mxfp4", "mxfp8": "fp8"}
+"""The block-scaled formats, and those of their codes."""
 FP8_FORMATS = {f.dtype: f.name for f in FORMATS.values() if f.dtype.is_floating_point}
 
 
@@ -78,7 +85,8 @@ class Encoding:
     @property
     def largest_input(self) -> float:
         """Larger magnitudes saturate, so that no scale, shift or difference overflows."""
-        return 65504.0 if self.scales == FP16_PAIRS else 2.0**126
+        limits = {FP16_PAIRS: 65504.0, E8M0: (2 - 2.0**-23) * 2.0**127}
+        return limits.get(self.scales, 2.0**126)
 
     @property
     def least_scale(self) -> float:

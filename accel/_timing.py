@@ -19,10 +19,13 @@ _MOST_COPIES = 96
 _FEWEST_CALLS = 8
 
 
-def distinct_problems(workload: Workload, device: torch.device) -> list[Problem]:
+def copies_for_cold_cache(nbytes: int) -> int:
     """Enough that each has left the cache by the time that its turn comes again."""
-    copies = min(_MOST_COPIES, -(-_ROTATED_BYTES // max(workload.cache_bytes, 1)))
-    return [workload.problem(device) for _ in range(copies)]
+    return min(_MOST_COPIES, -(-_ROTATED_BYTES // max(nbytes, 1)))
+
+
+def distinct_problems(workload: Workload, device: torch.device) -> list[Problem]:
+    return [workload.problem(device) for _ in range(copies_for_cold_cache(workload.cache_bytes))]
 
 
 def device_microseconds(calls: Sequence[Call], device: torch.device, repeats: int = 15) -> float:

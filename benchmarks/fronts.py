@@ -14,7 +14,7 @@ from accel.compat import xformers
 from accel.compat.flash_attn import flash_attn_with_kvcache
 from benchmarks.cases import CASES
 from benchmarks.decode import measure
-from benchmarks.peers import PEERS, Prepare, through_xformers
+from benchmarks.peers import PEERS, Contender, Prepare, through_xformers
 
 
 def _flash_attn(workload: Workload, first: Problem) -> Prepare:
@@ -26,7 +26,7 @@ def _flash_attn(workload: Workload, first: Problem) -> Prepare:
 
 
 def main() -> None:
-    contenders = {
+    contenders: dict[str, Contender] = {
         "accel.compat.flash_attn": _flash_attn,
         "accel.compat.xformers": functools.partial(through_xformers, xformers),
         "xformers": PEERS["xformers"],

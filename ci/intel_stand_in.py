@@ -30,6 +30,8 @@ def install() -> None:
 
     tl.constexpr.__getattr__ = _field_of_constant
     tl.constexpr.__getitem__ = lambda constant, i: tl.constexpr(constant.value[int(i)])
+    # Named by a branch that no Intel row takes.
+    tl.make_tensor_descriptor = tl._experimental_make_tensor_descriptor
     code_generator._apply_to_tuple_values = _map_keeping_none
 
 

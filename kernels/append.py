@@ -63,6 +63,7 @@ class Encoder:
     least: float = 0.0
     largest: float = 0.0
     """With `least`, the range of the codes."""
+    top_exponent: int = 0
     scales: str | None = None
     per_head: bool = False
     per_token: bool = False

@@ -110,6 +110,7 @@ def _quantising(plain: Encoder, encoding: Encoding) -> Encoder:
         nan=_NAN_CODES.get(format.name, 0),
         least=0.0 if format.name == "int4" else -format.largest,
         largest=format.largest,
+        top_exponent=format.top_exponent,
         scales=encoding.scales,
         per_head=encoding.scales == PER_HEAD,
         per_token=encoding.per_token,

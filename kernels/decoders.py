@@ -57,3 +57,21 @@ def _int8_ptx(plane: int) -> str:
     """Both planes share the flip of the signs, and one permutation does the rest."""
     select = 0x4341 if plane else 0x4240
     return f"{{ .reg .b32 t; xor.b32 t, $1, 0x80808080; prmt.b32 $0, t, 0, {select}; }}"
+
+
+def e2m1_to_bf16_ptx() -> str:
+    """From four bytes, each with its bf16 scale in both halves of a word, to pairs of values."""
+    steps = [
+        "and.b32 low, $4, 0x0F0F0F0F; shr.b32 high, $4, 4; and.b32 high, high, 0x0F0F0F0F;",
+        "mov.b32 lift, 0x7E807E80; mov.b32 zero, 0x80008000;",
+    ]
+    for byte in range(4):
+        steps += [
+            # Each half gets a nibble. A selector of 8 copies a clear sign bit, and so gives zeros.
+            f"prmt.b32 pair, low, high, {0x8480 + byte * 0x101};",
+            # One product puts the sign at the top, and the magnitude at the foot of the exponent.
+            "mul.lo.u32 pair, pair, 0x1040; and.b32 pair, pair, 0x81C081C0;",
+            f"fma.rn.bf16x2 scale, ${5 + byte}, zero, ${5 + byte};",  # Infinity stood for NaN.
+            f"fma.rn.bf16x2 pair, pair, lift, zero; fma.rn.bf16x2 ${byte}, pair, scale, zero;",
+        ]
+    return f"{{ .reg .b32 low, high, pair, scale, lift, zero; {' '.join(steps)} }}"

@@ -74,7 +74,7 @@ def fit_scales(x: tl.tensor, live: tl.tensor, E: tl.constexpr) -> Any:
         shift_bits, shift = 0, tl.zeros_like(span)
 
     if E.scales == "e8m0":
-        exponent = tl.maximum((_bits(span) >> 23) - 2, 0)
+        exponent = tl.maximum((_bits(span) >> 23) - E.top_exponent, 0)
         word = tl.where(has_nan, 255, exponent)
         inverse = tl.where(has_nan, float("nan"), as_fp32((254 - exponent) << 23))
         return x * inverse[:, :, None], word

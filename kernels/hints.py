@@ -34,16 +34,21 @@ def _to_l2(addresses: tl.tensor, wanted: tl.tensor) -> None:
 
 
 @triton.jit
-def await_previous_kernel(call: Call) -> None:
+def await_grid() -> None:
     """This kernel was placed while the previous one drained. Nothing may be read before this."""
+    # Triton 3.4's own wrapper for this instruction does not compile.
+    ptx: tl.constexpr = "griddepcontrol.wait; // $0"
+    tl.inline_asm_elementwise(ptx, "=r", [], tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
+def await_previous_kernel(call: Call) -> None:
     if call.ptr.kv_lens is not None:
         # A prefetch is safe, as L2 is never stale. One program asks, or they would all queue.
         b = tl.arange(0, 128) * 8
         wanted = (b < call.size.batch) & (tl.program_id(0) == 0)
         _to_l2(call.ptr.kv_lens + offset(b, call.stride.kv_lens[0]), wanted)
-    # Triton 3.4's own wrapper for this instruction does not compile.
-    ptx: tl.constexpr = "griddepcontrol.wait; // $0"
-    tl.inline_asm_elementwise(ptx, "=r", [], tl.int32, is_pure=False, pack=1)
+    await_grid()
 
 
 @triton.jit

@@ -26,7 +26,8 @@ TERM_TYPES = Terms("fp32", "fp32", "i32", "i32", "i32")
 _RANKS = {"bias": 4, "d_bias": 4, "draft_mask": 3} | dict.fromkeys(
     ("block_table", "alibi_slopes", "positions", "rotary_cos", "rotary_sin"), 2
 )
-_OWN_OPTIONS = ("prefetch", "cudnn", "descriptors")  # A table's, which are not Triton's.
+# A table's, which are not Triton's.
+_OWN_OPTIONS = ("prefetch", "cudnn", "descriptors", "dot_scaled", "weights_first", "dequantize")
 
 Views = Mapping[str, View | None]
 

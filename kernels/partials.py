@@ -41,7 +41,7 @@ def _gather(call: Call, slot: tl.tensor, count: tl.tensor, C: tl.constexpr) -> S
 
 
 @triton.jit
-def _arrives_last(arrivals: tl.tensor, count: tl.tensor) -> tl.tensor:
+def arrives_last(arrivals: tl.tensor, count: tl.tensor) -> tl.tensor:
     """Publishes this program's stores. The last of `count` callers sees everyone's."""
     tl.debug_barrier()
     is_last = tl.atomic_add(arrivals, 1, sem="acq_rel", scope="gpu") == count - 1
@@ -68,7 +68,7 @@ def merge_shared_item(
         group = tl.where(is_top, 0, member // C.fan_in)
         count = tl.where(is_top, members, tl.minimum(members - group * C.fan_in, C.fan_in))
         first = level + group * C.fan_in
-        if _arrives_last(call.ptr.arrivals + first, count):
+        if arrives_last(call.ptr.arrivals + first, count):
             merged = _gather(call, first, count, C)
             if is_top:
                 store_result(call, seq, rows, merged, C)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 import math
 from collections.abc import Callable
@@ -14,6 +13,7 @@ from torch import Tensor
 
 from accel._device import Device
 from accel._problem import QUANTIZED, RAGGED_FEATURES, TENSOR_COUNT, Problem, Result, Spec
+from accel._records import changed
 from accel._tuning.config import MIN_TILE, Config
 from accel.kernels import lowering, storage, workspace
 from accel.kernels.arguments import MAX_LENGTH, Grid, Pointers, Strides, Variant
@@ -77,13 +77,14 @@ class SplitK:
             return None
         if not 0 < keys * (self.spec.batch + 1) < MAX_LENGTH:
             return None
-        grown = copy.copy(self)
-        grown.spec = spec = replace(self.spec, slots=keys, max_keys=keys)
-        grown._strides = self._strides._replace(k=k_strides, v=v_strides, bias=bias_strides)
-        grown._sizes = lowering.sizes_of(problem, spec)
-        rows = self.variant.rows
-        grown.grid = choose_grid(spec, problem.num_splits, rows, self.config, self._units)
-        return grown
+        spec = changed(self.spec, slots=keys, max_keys=keys)
+        return changed(
+            self,
+            spec=spec,
+            grid=choose_grid(spec, problem.num_splits, self.variant.rows, self.config, self._units),
+            _strides=self._strides._replace(k=k_strides, v=v_strides, bias=bias_strides),
+            _sizes=self._sizes._replace(slots=keys, max_keys=keys),
+        )
 
     @property
     def scratch_floats(self) -> int:
@@ -112,10 +113,7 @@ class SplitK:
         def run(problem: Problem) -> Result:
             out, lse = new_out(), new_lse() if return_lse else None
             stream = runtime.current_stream()
-            if runtime.is_capturing():
-                scratch = workspace.for_capture(device, floats, counters)
-            else:
-                scratch = workspace.for_stream(device, stream, floats, counters)
+            scratch = workspace.find(device, stream, runtime.is_capturing(), floats, counters)
             inputs = (*problem[:TENSOR_COUNT], None, None) if is_plain else problem.tensors
             launch(stream, (*inputs, out, lse, scratch.partials, scratch.arrivals))
             return out, lse

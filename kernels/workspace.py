@@ -48,7 +48,11 @@ def forget() -> None:
     _by_stream.clear()
 
 
-def for_stream(device: torch.device, stream: int, floats: int, counters: int) -> Workspace:
+def find(
+    device: torch.device, stream: int, is_capturing: bool, floats: int, counters: int
+) -> Workspace:
+    if is_capturing:
+        return _for_capture(device, floats, counters)
     kept = _by_stream.get((device, stream))
     if kept is not None:
         if kept.floats >= floats and kept.counters >= counters:
@@ -63,7 +67,7 @@ def for_stream(device: torch.device, stream: int, floats: int, counters: int) ->
     return workspace
 
 
-def for_capture(device: torch.device, floats: int, counters: int) -> Workspace:
+def _for_capture(device: torch.device, floats: int, counters: int) -> Workspace:
     with _lock:
         reserve = _reserves.get(device)
         if reserve is None or len(reserve) < counters:

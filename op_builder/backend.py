@@ -42,8 +42,10 @@ class Plan:
     table_row: Row | None = None
     scratch_bytes: int = 0
     notes: Sequence[str] = ()
-    _grow: Callable[[Problem], Plan | None] | None = field(default=None, repr=False, compare=False)
-    """For a call with the same options, a plan made quickly if only its number of keys differs."""
+    _grow: Callable[[Plan, Problem], Plan | None] | None = field(
+        default=None, repr=False, compare=False
+    )
+    """Adapts the plan to a call with the same options, if only its number of keys differs."""
 
     def __str__(self) -> str:
         lines = [("backend", self.backend)]

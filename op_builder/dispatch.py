@@ -43,11 +43,16 @@ class Dispatcher:
         self.backends = backends
         self._plans: PlanCache[Plan] = PlanCache()
 
-    def plan(self, q: Tensor, k: Any, v: Any, options: Mapping[str, Any]) -> Plan:
-        """This is much of a call's time on the host, so the usual way through it is short."""
+    def plan(
+        self, q: Tensor, k: Any, v: Any, options: Mapping[str, Any], heads_first: bool = False
+    ) -> Plan:
+        """This is much of a call's time on the host, so the usual way through it is short.
+
+        With `heads_first`, q, k and v are plain `[B, H, S, D]`, here and when the plan is run.
+        """
         try:
             tensors = [q, k, v]
-            scalars: list[object] = [*options]
+            scalars: list[object] = [heads_first, *options]
             if type(k) is not Tensor or type(v) is not Tensor:
                 _unwrap_caches(tensors, scalars)
             scalars += _env.dispatch_settings(), torch.is_grad_enabled(), _is_deterministic()
@@ -71,9 +76,13 @@ class Dispatcher:
 
         if plan is None:
             problem, earlier = as_problem(q, k, v, options), self._plans.latest(kind)
-            if earlier and earlier._grow and (plan := earlier._grow(problem)):
-                plan = dataclasses.replace(plan, rejected=earlier.rejected)
+            if heads_first:
+                problem = _tokens_first(problem)
+            if earlier and earlier._grow:
+                plan = earlier._grow(earlier, problem)
             plan = plan or self._choose(problem)
+            if heads_first and plan._grow is None:  # One that can grow takes only their addresses.
+                plan = _transposing(plan)
             if kind is not None:
                 self._plans.keep(kind, tensors, plan)
         return plan
@@ -121,13 +130,22 @@ def _unwrap_caches(tensors: list[Tensor], scalars: list[object]) -> None:
             tensors.append(scales)
 
 
+def _tokens_first(problem: Problem) -> Problem:
+    q, k, v = (parts_of(x)[0].transpose(1, 2) for x in (problem.q, problem.k, problem.v))
+    return Problem._make((q, k, v, *problem[3:]))
+
+
+def _transposing(plan: Plan) -> Plan:
+    return dataclasses.replace(plan, _run=lambda problem: plan._run(_tokens_first(problem)))
+
+
 def _with_host_checks(plan: Plan, spec: Spec) -> Plan:
     def run(problem: Problem) -> Result:
         check_host_values(problem, spec)
         return plan._run(problem)
 
-    def grow(problem: Problem) -> Plan | None:
-        grown = None if plan._grow is None else plan._grow(problem)
+    def grow(_: Plan, problem: Problem) -> Plan | None:
+        grown = None if plan._grow is None else plan._grow(plan, problem)
         return grown and _with_host_checks(grown, validate(problem))
 
     return dataclasses.replace(plan, _run=run, _grow=plan._grow and grow)

@@ -25,10 +25,11 @@ def outline(problem: Problem) -> Hashable | None:
     return (
         *[layout(x) for x in (problem.q, *others, problem.sinks) if x is not None],
         _less_keys(k, 1, keys), _less_keys(v, 1, keys),
-        bias if bias is None else _less_keys(bias, bias.dim() - 1, keys),
+        bias if bias is None else _less_keys(bias, -1, keys),
     )  # fmt: skip
 
 
 def _less_keys(x: Tensor, axis: int, keys: int) -> Hashable:
-    shape = [n - keys if i == axis else n for i, n in enumerate(x.shape)]
+    shape = [*x.shape] or [0]
+    shape[axis] -= keys
     return type(x), x.dtype, x.device, x.requires_grad, x.is_neg(), *shape

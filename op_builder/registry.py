@@ -13,6 +13,7 @@ BUILT_IN = {
     "splitk_attn": "accel.op_builder.splitk_attn:SplitKAttentionBuilder",
     "flash_attn": "accel.op_builder.flash_attn:FlashAttentionBuilder",
     "kv_cache": "accel.op_builder.kv_cache:KVCacheBuilder",
+    "scaled_matmul": "accel.op_builder.scaled_matmul:ScaledMatmulBuilder",
 }
 
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from accel._device import Device
 from accel._formats import FORMATS
 from accel._problem import Problem, Spec
+from accel._records import changed
 from accel._tuning.config import Config
 from accel._tuning.lookup import find_row
 from accel._tuning.table import SHAPES, Row, Shape
@@ -89,13 +90,20 @@ class TritonBackend(Backend):
 
 
 def _split_plan(launch: SplitK, row: Row, outline: Hashable | None) -> Plan:
-    def grow(problem: Problem) -> Plan | None:
+    def grow(plan: Plan, problem: Problem) -> Plan | None:
         grown = launch.grown(problem) if growth.outline(problem) == outline else None
-        return None if grown is None else _split_plan(grown, row, outline)
+        if grown is None:
+            return None
+        notes = [_lanes(grown), *plan.notes[1:]]
+        return changed(plan, _run=grown.bind(), scratch_bytes=4 * grown.scratch_floats, notes=notes)
 
-    notes = [f"split-K, with {launch.grid.lanes} lanes for each of {launch.spec.kv_heads} KV heads"]
+    notes = [_lanes(launch)]
     if launch.variant.v_in_k:
         notes.append("V is the start of K, and is read with it")
     notes += triton_support.adaptation(launch.config, row)
     scratch, may_grow = 4 * launch.scratch_floats, None if outline is None else grow
     return Plan("triton", launch.bind(), {}, launch.config, row, scratch, notes, may_grow)
+
+
+def _lanes(launch: SplitK) -> str:
+    return f"split-K, with {launch.grid.lanes} lanes for each of {launch.spec.kv_heads} KV heads"

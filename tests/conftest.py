@@ -82,5 +82,6 @@ def forgetful(monkeypatch):
     monkeypatch.setattr(ATTENTION, "_plans", PlanCache())
     monkeypatch.setattr("accel.op_builder.flash_kernels.LAUNCHES", PlanCache())
     monkeypatch.setattr("accel.op_builder.appending.PLANS", PlanCache())
+    monkeypatch.setattr("accel.op_builder.matmul_routes.ROUTES", PlanCache())
     monkeypatch.setattr("accel.op_builder.backend._warned", set())
     monkeypatch.setattr("accel.op_builder.builder._loaded", {})

@@ -13,6 +13,7 @@ import accel
 from accel._device import TARGETS, describe
 from accel._problem import Problem
 from accel._validate import validate
+from accel.op_builder import heads_first
 from accel.op_builder.backends import ATTENTION, TRITON
 from tests import oracle
 from tests.harness import BACKENDS, DEVICE, assert_matches, ints, python, qkv, randn
@@ -268,3 +269,14 @@ def test_a_growing_cache_is_validated_and_lowered_once(triton, forgetful, monkey
         step(70, bias_keys=69)
     with pytest.raises(ValueError, match="k: expected shape"):
         step(70, change=lambda x: x[:1])
+
+
+@pytest.mark.parametrize("backend", ["triton", "sdpa"])
+def test_heads_first_calls_never_share_a_plan_with_the_others(backend):
+    options = {"backend": backend, "kv_starts": ints([1, 0])}
+    for queries, keys in ((2, 2), (2, 9), (2, 10), (40, 10)):
+        q, k, v = qkv(queries=queries, keys=keys, heads=2)
+        accel.attention(q, k, v, **options)
+        swapped = [x.transpose(1, 2).contiguous() for x in (q, k, v)]
+        exact = oracle.attention(q, k, v, kv_starts=options["kv_starts"])[0]
+        assert_matches(heads_first.attend(*swapped, options), exact)

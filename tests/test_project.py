@@ -73,14 +73,14 @@ def test_an_install_runs_outside_the_checkout(repository, tmp_path, source):
 
 LAYERS = [
     ("_plugins", "_vendors"),
-    ("_checks", "_device", "_env", "_context", "_detect", "_formats", "_codec"),
-    ("_quantized", "_allocate", "_sample_caches"),
-    ("_problem", "_validate", "_append", "_workload", "_timing"),
+    ("_checks", "_device", "_env", "_context", "_detect", "_formats", "_codec", "_records"),
+    ("_quantized", "_allocate", "_sample_caches", "_mx"),
+    ("_problem", "_validate", "_append", "_product", "_workload", "_timing"),
     ("_tuning",),
     ("kernels",),
     ("op_builder",),
     ("_accelerator", "_cpu", "_get_accelerator"),
-    ("_functional", "_kv_cache"),
+    ("_functional", "_kv_cache", "_matmul"),
     ("distributed",),
     ("__init__",),
     ("compat", "_cli", "__main__"),
@@ -117,7 +117,10 @@ def test_every_variable_is_documented():
 
 @pytest.mark.parametrize(
     "page",
-    ["README.md", *(f"docs/{x}.md" for x in ("kv-cache", "training", "xformers", "flash-attn"))],
+    [
+        "README.md",
+        *(f"docs/{x}.md" for x in ("kv-cache", "training", "matmul", "xformers", "flash-attn")),
+    ],
 )
 def test_a_pages_first_example_runs(page):
     example = re.search(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)[1]

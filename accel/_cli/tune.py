@@ -18,6 +18,7 @@ from tqdm import tqdm
 
 from accel._cli import flags, pool
 from accel._cli.flash_search import FlashSearch
+from accel._cli.matmul_search import MatmulSearch
 from accel._cli.search import Race, Search
 from accel._device import Device, describe
 from accel._tuning import table
@@ -25,10 +26,11 @@ from accel._tuning.candidates import candidates
 from accel._tuning.config import Config
 from accel._tuning.flash_candidates import flash_candidates
 from accel._tuning.lookup import find_row, user_table
+from accel._tuning.matmul_candidates import matmul_candidates
 from accel._tuning.table import Row, Shape
 from accel._validate import validate
 from accel._workload import Workload, without_lengths
-from accel.op_builder import flash_jobs, flash_kernels, triton_support
+from accel.op_builder import flash_jobs, flash_kernels, matmul_jobs, matmul_routes, triton_support
 from accel.op_builder.backends import TRITON
 from accel.op_builder.builder import Job
 from accel.op_builder.splitk_jobs import attention_job
@@ -55,9 +57,7 @@ class _Contest(NamedTuple):
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "op", nargs="?", default=OP, choices=(OP, "flash_attn"), help=f"default: {OP}"
-    )
+    parser.add_argument("op", nargs="?", default=OP, choices=_CONTESTS, help=f"default: {OP}")
     parser.add_argument("--budget", type=flags.positive, default=180, help="seconds (default: 180)")
     parser.add_argument("--jobs", type=flags.positive, help="compilers to run at once")
     flags.add_device(parser)
@@ -112,6 +112,18 @@ def _flash_contests(arguments: argparse.Namespace, facts: Device) -> Iterator[_C
         yield _Contest(kernel, shape, jobs, functools.partial(FlashSearch, kernel, [workload]))
 
 
+def _matmul_contests(arguments: argparse.Namespace, facts: Device) -> Iterator[_Contest]:
+    if flags.has_model(arguments) or arguments.batch:
+        raise ValueError("scaled_matmul: it is tuned on 8,192 x 8,192 weights, and takes no shape")
+    for spec in matmul_jobs.class_specs():
+        shape = matmul_routes.shape_of(spec)
+        jobs = {x: matmul_jobs.product_job(spec, x) for x in matmul_candidates(facts, shape)}
+        yield _Contest(matmul_routes.OP, shape, jobs, functools.partial(MatmulSearch, spec))
+
+
+_CONTESTS = {OP: _splitk_contests, "flash_attn": _flash_contests, "scaled_matmul": _matmul_contests}
+
+
 def _saved_rows(path: Path, facts: Device) -> list[Row]:
     try:
         return table.read(path, facts.vendor, str(path))
@@ -148,8 +160,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     if bool(arguments.batch) != bool(arguments.keys):
         raise ValueError("--batch, --keys: expected both or neither")
-    find_contests = _splitk_contests if arguments.op == OP else _flash_contests
-    contests, path = list(find_contests(arguments, facts)), user_table(facts)
+    contests, path = list(_CONTESTS[arguments.op](arguments, facts)), user_table(facts)
     _saved_rows(path, facts)  # Better to fail now than after the first search.
     table.check_writable(path)
 

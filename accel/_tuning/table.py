@@ -29,15 +29,21 @@ SHAPES: Mapping[str, Mapping[str, Collection[Any]]] = {
         f"flash_{kernel}": {"cache": ("16-bit", "32-bit"), "head_dim": (64, 128, 256)}
         for kernel in ("forward", "backward_q", "backward_kv", "jvp")
     },
+    "scaled_matmul": {
+        "weights": ("4-bit", "8-bit"),
+        "activations": ("16-bit", "scaled"),
+        "rows": (16, 32, 64, 128, 256, 512),
+    },
 }
 _SETTINGS: Mapping[str, Collection[Any]] = {
-    "block_m": (16, 32, 64, 128),
+    "block_m": (16, 32, 64, 128, 256),
     "block_n": (16, 32, 64, 128, 256),
     "num_warps": (1, 2, 4, 8, 16),
     "num_stages": range(1, 10),
     "programs_per_unit": range(1, 33),
 }
-_OPTIONAL_SETTINGS: Mapping[str, Collection[Any]] = {"block_k": (32, 64, 128, 256)}
+_OPTIONAL_SETTINGS: Mapping[str, Collection[Any]] = {"block_k": (32, 64, 128, 256, 512)}
+_MATMUL_OPTIONS = dict.fromkeys(("dot_scaled", "weights_first", "dequantize"), (False, True))
 VENDOR_OPTIONS: Mapping[str, Mapping[str, Collection[Any]]] = {
     "cuda": {
         "launch_pdl": (False, True),
@@ -136,15 +142,15 @@ def _row(where: str, entry: Any, vendor: str, source: str) -> Row:
             raise TableError(f"{where}.{name}: expected a string, got {json.dumps(entry[name])}")
     _check_value(f"{where}.op", entry["op"], SHAPES)
 
-    # A row must name its cache, so that it never applies to a format that is added later.
-    when = _choices(f"{where}.when", entry["when"], SHAPES[entry["op"]], ("cache",))
+    # A row must name its cache or weights, so that it never applies to a format added later.
+    classes = SHAPES[entry["op"]]
+    when = _choices(f"{where}.when", entry["when"], classes, list(classes)[:1])
     _check_object(f"{where}.config", entry["config"], _SETTINGS, (*_OPTIONAL_SETTINGS, "options"))
     settings = dict(entry["config"])
     options = settings.pop("options", {})
     _choices(f"{where}.config", settings, {**_SETTINGS, **_OPTIONAL_SETTINGS}, _SETTINGS)
-    config = Config(
-        **settings, options=_choices(f"{where}.config.options", options, VENDOR_OPTIONS[vendor], ())
-    )
+    known = {**VENDOR_OPTIONS[vendor], **(_MATMUL_OPTIONS if "weights" in classes else {})}
+    config = Config(**settings, options=_choices(f"{where}.config.options", options, known, ()))
     measured = (entry["device"], entry["triton"]) if is_measured else None
     return Row(entry["op"], when, config, measured, source)
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import deepspeed.accelerator
 
+from accel._plugins import PluginError
 from accel.op_builder.builder import OpBuilder
 from accel.op_builder.registry import find_builder
 
@@ -42,5 +43,7 @@ def _extended(kind: type) -> type:
 def _ours(name: str) -> type[OpBuilder] | None:
     try:
         return find_builder(name)
+    except PluginError:
+        raise
     except ValueError:
         return None

@@ -11,6 +11,7 @@ import accel
 from accel.compat.transformers._cache import Stored
 from accel.compat.transformers._masks import Mask, Options
 from accel.compat.transformers._packed import attend_packed
+from accel.op_builder import heads_first
 
 # Models hand every keyword of their `forward` down. These have done their work elsewhere.
 _NOT_FOR_ATTENTION = frozenset({
@@ -51,23 +52,23 @@ def attend(
                 f"{name}: attn_implementation='accel' does not support this argument; "
                 "leave it out, or use 'eager'"
             )
-    q = query.transpose(1, 2)
-    k = key.cache if isinstance(key, Stored) else key.transpose(1, 2)
-    v = value.cache if isinstance(value, Stored) else value.transpose(1, 2)
+    queries = query.shape[2]
+    keys = key.cache.shape[1] if isinstance(key, Stored) else key.shape[2]
 
+    used = None
     options: Options
     if isinstance(attention_mask, Mask):
         options = {**attention_mask.options}
         if options:
-            _check_fit(attention_mask, q.shape[1], k.shape[1])
-        if (used := attention_mask.used) is not None:
-            k, v = k[:, :used], v[:, :used]
-            position_bias = None if position_bias is None else position_bias[..., :used]
+            _check_fit(attention_mask, queries, keys)
+        used = attention_mask.used
+        if used is not None and position_bias is not None:
+            position_bias = position_bias[..., :used]
     elif isinstance(attention_mask, Tensor):
         options = {"bias": _checked_dense(attention_mask)}
     elif attention_mask is None:
         is_causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
-        options = _without_mask(bool(is_causal), sliding_window, q.shape[1])
+        options = _without_mask(bool(is_causal), sliding_window, queries)
     else:
         raise TypeError(f"attention_mask: expected a tensor, got {type(attention_mask).__name__}")
     if isinstance(key, Stored) and "kv_lens" not in options and "bias" not in options:
@@ -83,7 +84,14 @@ def attend(
         options["dropout_p"] = dropout
     options["scale"] = scaling
 
-    if cu_seq_lens_q is None and cu_seq_lens_k is None:
+    is_packed = cu_seq_lens_q is not None or cu_seq_lens_k is not None
+    if isinstance(key, Tensor) and isinstance(value, Tensor) and used is None and not is_packed:
+        return heads_first.attend(query, key, value, options), None
+    q = query.transpose(1, 2)
+    k, v = (x.cache if isinstance(x, Stored) else x.transpose(1, 2) for x in (key, value))
+    if used is not None:
+        k, v = k[:, :used], v[:, :used]
+    if not is_packed:
         return accel.attention(q, k, v, **options), None
     offsets, longest = (cu_seq_lens_q, cu_seq_lens_k), (max_length_q, max_length_k)
     return attend_packed(q, k, v, offsets, longest, options), None

@@ -1,0 +1,88 @@
+"""One block-scaled product: its arguments, their checks, and their tensor-free summary."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from accel._checks import FLOATS, check_shape, check_tensor
+from accel._formats import MX_BLOCK
+from accel._mx import QuantizedMX
+
+
+class Product(NamedTuple):
+    """The arguments of `accel.scaled_matmul`, with each scaled factor in its parts."""
+
+    x: Tensor
+    x_scales: Tensor | None
+    w: Tensor
+    w_scales: Tensor
+    bias: Tensor | None
+    x_format: str | None
+    w_format: str
+    out_dtype: torch.dtype | None
+    backend: str | None
+
+
+@dataclass(frozen=True)
+class ProductSpec:
+    rows: tuple[int, ...]
+    """The leading axes of x."""
+    n: int
+    k: int
+    w_format: str
+    x_format: str | None
+    dtype: torch.dtype
+    """What the weights are rounded to: x's dtype, or if x is scaled, bfloat16."""
+    out_dtype: torch.dtype
+    bias_dtype: torch.dtype | None = None
+
+    @property
+    def m(self) -> int:
+        return math.prod(self.rows)
+
+    @property
+    def out_shape(self) -> tuple[int, ...]:
+        return *self.rows, self.n
+
+
+def as_product(
+    x: Tensor | QuantizedMX,
+    w: QuantizedMX,
+    bias: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    backend: str | None = None,
+) -> Product:
+    if not isinstance(w, QuantizedMX):
+        raise TypeError(f"w: expected a QuantizedMX, as from quantize_mx, got {type(w).__name__}")
+    others = w._format, out_dtype, backend
+    if isinstance(x, QuantizedMX):
+        return Product(x._data, x._scales, w._data, w._scales, bias, x._format, *others)
+    return Product(x, None, w._data, w._scales, bias, None, *others)
+
+
+def validate_product(call: Product) -> ProductSpec:
+    """Reads shapes and options, and never a tensor's values."""
+    if call.w.dim() != 2:
+        raise ValueError(f"w: expected 2 axes, [N, K], got {call.w.dim()}; index one expert's")
+    n, k = call.w.shape[0], call.w_scales.shape[1] * MX_BLOCK
+    is_scaled = call.x_scales is not None
+    x = check_tensor("x", call.x, (torch.uint8,) if is_scaled else FLOATS, call.w)
+    shape = list(x.shape)
+    if call.x_scales is not None:
+        shape[-1] = call.x_scales.shape[-1] * MX_BLOCK
+    if not shape or shape[-1] != k:
+        raise ValueError(f"x: expected shape [..., K={k}], got {shape}")
+    if call.bias is not None:
+        check_shape("bias", check_tensor("bias", call.bias, FLOATS, x), ("N", n))
+    if call.out_dtype is not None and call.out_dtype not in FLOATS:
+        raise TypeError(f"out_dtype: expected one of {FLOATS} or None, got {call.out_dtype!r}")
+    dtype = torch.bfloat16 if is_scaled else x.dtype
+    return ProductSpec(
+        tuple(shape[:-1]), n, k, call.w_format, call.x_format, dtype, call.out_dtype or dtype,
+        None if call.bias is None else call.bias.dtype,
+    )  # fmt: skip
