@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -31,7 +33,7 @@ def scaled_matmul(
     out_dtype: torch.dtype | None = None,
     backend: str | None = None,
 ) -> Tensor:
-    """`x @ w.T + bias`, for x `[..., K]`, w `[N, K]` and bias `[N]`, summed in fp32.
+    """`x @ w.T + bias`, for x `[..., K]`, w `[N, K]` and bias `[N]`.
 
     A plain x and the bias have gradients.
 
@@ -97,6 +99,14 @@ class MXLinear(nn.Module):
         return cls.from_weight(quantize_mx(linear.weight, format), linear.bias).train(
             linear.training
         )
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
+        """Copying would convert codes by value, so they are checked and taken as bytes."""
+        names = f"{prefix}blocks", f"{prefix}scales"
+        for name, dtypes in zip(names, (_mx.BLOCK_DTYPES, _mx.SCALE_DTYPES), strict=True):
+            if name in state:
+                state[name] = check_tensor(name, state[name], dtypes, state[name]).view(torch.uint8)
+        super()._load_from_state_dict(state, prefix, *others)
 
     @property
     def weight(self) -> QuantizedMX:

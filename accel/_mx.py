@@ -14,7 +14,8 @@ from accel._formats import E8M0, FORMATS, MX_BLOCK, MX_FORMATS, Encoding
 
 SAVED_VERSION = 1
 
-_DATA_DTYPES = {torch.float4_e2m1fn_x2: "mxfp4", torch.float8_e4m3fn: "mxfp8", torch.uint8: None}
+BLOCK_DTYPES = {torch.float4_e2m1fn_x2: "mxfp4", torch.float8_e4m3fn: "mxfp8", torch.uint8: None}
+SCALE_DTYPES = (torch.uint8, torch.float8_e8m0fnu)
 
 
 class QuantizedMX:
@@ -32,8 +33,8 @@ class QuantizedMX:
     __module__ = "accel"  # Saved files name the class, so the name must outlast this module's.
 
     def __init__(self, blocks: Tensor, scales: Tensor) -> None:
-        check_tensor("blocks", blocks, _DATA_DTYPES, blocks)
-        check_tensor("scales", scales, (torch.uint8, torch.float8_e8m0fnu), blocks)
+        check_tensor("blocks", blocks, BLOCK_DTYPES, blocks)
+        check_tensor("scales", scales, SCALE_DTYPES, blocks)
         self._format = _format_of(blocks, scales)
         data = blocks.view(torch.uint8).contiguous()
         self._data = data.flatten(-2) if blocks.dim() > scales.dim() else data
@@ -128,7 +129,7 @@ def decode(data: Tensor, scales: Tensor, format: str, dtype: torch.dtype) -> Ten
 
 
 def _format_of(blocks: Tensor, scales: Tensor) -> str:
-    named = _DATA_DTYPES[blocks.dtype]
+    named = BLOCK_DTYPES[blocks.dtype]
     if scales.dim() > 0 and scales.shape[-1] > 0:
         *rows, count = scales.shape
         for format in MX_FORMATS if named is None else [named]:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from accel._checks import FLOATS, check_shape, check_tensor
 from accel._formats import MX_BLOCK
-from accel._mx import QuantizedMX
+from accel._mx import QuantizedMX, block_bytes
 
 
 class Product(NamedTuple):
@@ -65,15 +65,27 @@ def as_product(
     return Product(x, None, w._data, w._scales, bias, None, *others)
 
 
+def _check_parts(name: str, data: Tensor, scales: Tensor, format: str | None) -> None:
+    """A module's buffers can be cast or replaced after they were checked."""
+    check_tensor(f"{name}'s blocks", data, (torch.uint8,), data)
+    check_tensor(f"{name}'s scales", scales, (torch.uint8,), data)
+    *rows, width = data.shape
+    size = block_bytes(format)
+    if width % size or list(scales.shape) != [*rows, width // size]:
+        raise ValueError(f"{name}'s scales: expected one for each block, got {list(scales.shape)}")
+
+
 def validate_product(call: Product) -> ProductSpec:
     """Reads shapes and options, and never a tensor's values."""
     if call.w.dim() != 2:
         raise ValueError(f"w: expected 2 axes, [N, K], got {call.w.dim()}; index one expert's")
+    _check_parts("w", call.w, call.w_scales, call.w_format)
     n, k = call.w.shape[0], call.w_scales.shape[1] * MX_BLOCK
     is_scaled = call.x_scales is not None
     x = check_tensor("x", call.x, (torch.uint8,) if is_scaled else FLOATS, call.w)
     shape = list(x.shape)
     if call.x_scales is not None:
+        _check_parts("x", x, call.x_scales, call.x_format)
         shape[-1] = call.x_scales.shape[-1] * MX_BLOCK
     if not shape or shape[-1] != k:
         raise ValueError(f"x: expected shape [..., K={k}], got {shape}")

@@ -19,7 +19,7 @@ from accel._append import (
     shares_scales,
     validate_append,
 )
-from accel._context import GRADIENTS, context_needs, transforms_active
+from accel._context import GRADIENTS, context_needs, is_watched, transforms_active
 from accel._device import describe
 from accel._quantized import Cache, encoding_of, from_parts, parts_of
 from accel.kernels import append_torch
@@ -36,8 +36,12 @@ PLANS: PlanCache[Run] = PlanCache()
 
 
 def append(call: Append, backend: str | None) -> Tensor | None:
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_compiling() or is_watched():
         return _traced(call, backend)
+    return _eager(call, backend)
+
+
+def _eager(call: Append, backend: str | None) -> Tensor | None:
     kind: Any = None
     try:
         every = append_tensors(call)
@@ -145,7 +149,7 @@ def _append_op(*arguments: Any) -> Tensor:
     )
     v_cache = None if v_data is None else from_parts(v_data, v_scales, v_format)
     call = Append._make([from_parts(k_data, k_scales, k_format), v_cache, *others, *scalars])
-    rotated = append(call, backend)
+    rotated = _eager(call, backend)
     return call.k.new_empty(0) if rotated is None else rotated
 
 

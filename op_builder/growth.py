@@ -18,9 +18,16 @@ def outline(problem: Problem) -> Hashable | None:
     """The tensors' layouts, less the number of keys and the strides that follow from it."""
     k, v, bias = problem.k, problem.v, problem.bias
     is_dense = problem.block_table is problem.cu_seqlens_q is problem.cu_seqlens_k is None
-    if not is_dense or type(k) is not Tensor or type(v) is not Tensor or k.dim() != 4:
+    if (
+        not is_dense
+        or type(k) is not Tensor
+        or type(v) is not Tensor
+        or not k.dim() == v.dim() == 4
+    ):
         return None
     keys = k.shape[1]
+    if type(keys) is not int:  # As under torch.jit.trace, which no kernel can serve.
+        return None
     others = problem.kv_lens, problem.kv_starts, problem.draft_mask, problem.alibi_slopes
     return (
         *[layout(x) for x in (problem.q, *others, problem.sinks) if x is not None],
@@ -30,6 +37,7 @@ def outline(problem: Problem) -> Hashable | None:
 
 
 def _less_keys(x: Tensor, axis: int, keys: int) -> Hashable:
-    shape = [*x.shape] or [0]
-    shape[axis] -= keys
+    shape: list[int | None] = [*x.shape]
+    if shape and shape[axis] == keys:
+        shape[axis] = None
     return type(x), x.dtype, x.device, x.requires_grad, x.is_neg(), *shape

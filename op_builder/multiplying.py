@@ -26,6 +26,11 @@ def multiply(call: Product) -> Tensor:
     return out
 
 
+def _not_a_view(out: Tensor) -> Tensor:
+    """Autograd would not let a view that a custom function made be changed in place."""
+    return out if out._base is None else out.detach()
+
+
 def _save(ctx: Any, call: Product) -> None:
     """Only the codes are kept for the backward pass, which decodes them again."""
     ctx.save_for_backward(call.w, call.w_scales)
@@ -43,8 +48,7 @@ class _Linear(torch.autograd.Function):
     def forward(ctx: Any, route: Route, *arguments: Any) -> Tensor:
         ctx.route, call = route, Product(*arguments)
         _save(ctx, call)
-        out = route.forward(call)
-        return out if out._base is None else out.detach()  # A view could not be changed in place.
+        return _not_a_view(route.forward(call))
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> Any:
@@ -80,7 +84,7 @@ def _matmul_op(*arguments: Any) -> Tensor:
     refuse_tangents()
     call = Product(*arguments)
     with workspace.keeping_nothing():
-        return find_route(call).forward(call)
+        return _not_a_view(find_route(call).forward(call))
 
 
 @_matmul_op.register_fake
@@ -121,3 +125,17 @@ def _op_gradients(ctx: Any, d_out: Tensor) -> Any:
 _matmul_op.register_autograd(
     _op_gradients, setup_context=lambda ctx, inputs, output: _save(ctx, Product(*inputs))
 )
+
+
+def _second_gradient(ctx: Any, d_x: Tensor) -> Any:
+    w, w_scales = ctx.saved_tensors
+    d_out = _matmul_op(d_x, None, w, w_scales, None, None, ctx.w_format, None, ctx.backend)
+    return d_out, None, None, None, None
+
+
+def _save_weights(ctx: Any, inputs: Any, output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[1:3])
+    ctx.w_format, ctx.backend = inputs[3:]
+
+
+_backward_op.register_autograd(_second_gradient, setup_context=_save_weights)

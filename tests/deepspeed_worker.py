@@ -1,6 +1,7 @@
 """Trains a small transformer under DeepSpeed's ZeRO, and beside it with torch alone."""
 
 import copy
+import pickle
 import sys
 
 import deepspeed
@@ -26,7 +27,7 @@ class Model(nn.Module):
 
 def check_builders(stock, ours):
     assert isinstance(ours, type(stock))
-    assert get_accelerator() is ours
+    assert get_accelerator() is pickle.loads(pickle.dumps(ours)) is ours
     assert ours.get_op_builder("FlashAttentionBuilder") is accel.FlashAttentionBuilder
     assert isinstance(ours.create_op_builder("splitk_attn"), accel.SplitKAttentionBuilder)
     for name in ("CPUAdamBuilder", "NoSuchBuilder"):

@@ -248,6 +248,9 @@ def test_an_interrupted_interpreter_leaves_no_counter_behind(triton, monkeypatch
 
 
 def test_a_growing_cache_is_validated_and_lowered_once(triton, forgetful, monkeypatch):
+    monkeypatch.setattr(
+        "accel.op_builder.dispatch.can_read_values", lambda *_: False
+    )  # As on a GPU.
     chosen, choose = [], ATTENTION._choose
     monkeypatch.setattr(ATTENTION, "_choose", lambda problem: chosen.append(1) or choose(problem))
 
@@ -264,6 +267,8 @@ def test_a_growing_cache_is_validated_and_lowered_once(triton, forgetful, monkey
     step(67)
     step(68, bias_keys=1)
     assert len(chosen) == 4
+    with pytest.raises(ValueError, match="bias"):
+        step(70, bias_keys=3)
     step(69)
     with pytest.raises(ValueError, match="bias"):
         step(70, bias_keys=69)

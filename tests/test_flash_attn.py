@@ -170,6 +170,7 @@ def test_a_step_compiles_to_one_graph():
         ({"k": randn(2, 1, 2, 16), "v": randn(2, 1, 2, 16)}, "cache_seqlens"),
         ({"k": randn(2, 1, 2, 16), "v": randn(2, 1, 2, 16), "cache_seqlens": 40}, "cache_seqlens"),
         ({"rotary_cos": randn(40, 4), "rotary_sin": randn(40, 4)}, "rotary_cos"),
+        ({"block_table": [[0], [1]], "cache_seqlens": 3}, "block_table"),
         ({"num_splits": -1}, "num_splits"),
     ],
 )
@@ -179,6 +180,9 @@ def test_bad_input_raises_runtime_error_under_its_own_name(options, message):
 
 
 def test_what_is_refused():
+    q, k, v = qkv()
+    with pytest.raises(RuntimeError, match="k_cache: expected dtype"):
+        fa.flash_attn_with_kvcache(q, k.half(), v)
     with pytest.raises(RuntimeError, match="return_attn_probs"):
         fa.flash_attn_func(*qkv(), 0.1, return_attn_probs=True)
     with pytest.raises(RuntimeError, match="qkv: expected 5 axes"):

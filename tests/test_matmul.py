@@ -4,6 +4,7 @@ import random
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import accel
 from accel._device import describe
@@ -204,3 +205,40 @@ def test_the_builder_is_found_by_either_name():
 def test_bad_input_is_named(change, error, message):
     with pytest.raises(error, match=message):
         accel.scaled_matmul(**{"x": randn(2, 64), "w": weights(8, 64)} | change)
+
+
+def test_a_state_dict_is_loaded_by_its_bits_or_refused():
+    source, module = (
+        accel.MXLinear.from_weight(weights(8, 64)),
+        accel.MXLinear(64, 8, False, DEVICE),
+    )
+    state = source.state_dict()
+    module.load_state_dict(state | {"scales": state["scales"].view(torch.float8_e8m0fnu)})
+    assert torch.equal(module.scales, source.scales)
+    with pytest.raises(TypeError, match="scales: expected dtype"):
+        module.load_state_dict(state | {"scales": state["scales"].float()})
+
+
+def test_buffers_that_were_cast_or_replaced_are_refused():
+    x, (cast, cut) = randn(2, 64), (accel.MXLinear.from_weight(weights(8, 64)) for _ in range(2))
+    with pytest.raises(TypeError, match="w's blocks"):
+        cast.type(torch.float32)(x)
+    cut.scales = cut.scales[:4]
+    with pytest.raises(ValueError, match="w's scales"):
+        cut(x)
+
+
+def test_an_exported_product_can_be_changed_in_place_and_differentiated_twice():
+    x, w = randn(2, 3, 32).requires_grad_(), weights(8, 32)
+    model = torch.nn.Sequential(accel.MXLinear.from_weight(w), torch.nn.ReLU(inplace=True))
+    found = []
+    for out in (torch.export.export(model, (x,)).module()(x), (x @ w.dequantize().T).relu()):
+        (first,) = torch.autograd.grad(out.square().sum(), x, create_graph=True)
+        found += torch.autograd.grad(first.square().sum(), x)
+    assert_matches(*found)
+
+
+def test_a_tracer_sees_the_quantisers_launch(triton):
+    x = randn(2, 32)
+    traced = make_fx(lambda x: accel.quantize_mx(x, "mxfp4", backend="triton").dequantize())(x + 9)
+    assert torch.equal(traced(x), accel.quantize_mx(x, "mxfp4").dequantize())

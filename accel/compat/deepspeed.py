@@ -26,6 +26,9 @@ def get_accelerator() -> Any:
 
 
 class _WithBuilders:
+    def __reduce__(self) -> tuple[Any, ...]:
+        return get_accelerator, ()  # Its class is made at run time, so pickle cannot name it.
+
     def get_op_builder(self, class_name: str) -> Any:
         return _ours(class_name) or super().get_op_builder(class_name)  # type: ignore[misc]
 

@@ -30,6 +30,8 @@ _Options = dict[str, Any]
 
 _NAMES = {"scale": "softmax_scale", "window": "window_size"}
 _CACHE_NAMES = _NAMES | {"kv_lens": "cache_seqlens", "kv_starts": "cache_leftpad"}
+_ROW_NAMES = {"block_table": "cache_batch_idx"}
+_CACHES = {"k": "k_cache", "v": "v_cache"}
 
 
 def flash_attn_func(
@@ -105,16 +107,18 @@ def flash_attn_with_kvcache(
     alibi_slopes: Tensor | None = None, num_splits: int = 0, return_softmax_lse: bool = False,
 ) -> Any:  # fmt: skip
     """Writes k and v at `cache_seqlens`, if they are given, and attends. It has no backward."""
+    names = _CACHE_NAMES if cache_batch_idx is None else _CACHE_NAMES | _ROW_NAMES
+    is_attending = False
     try:
         options = _terms(softmax_scale, causal, window_size, softcap, alibi_slopes)
         if num_splits:
             options["num_splits"] = num_splits
-        batch = _batch_of(q)
+        batch, rows = _batch_of(q), _batch_of(k_cache, "k_cache")
         if cache_batch_idx is not None:
             block_table = _rows_as_pages(cache_batch_idx, block_table, q)
         if block_table is not None:
-            options["block_table"] = block_table
-        elif _batch_of(k_cache, "k_cache") > batch:
+            options["block_table"] = check_tensor("block_table", block_table, INTEGERS, q)
+        elif rows > batch and _batch_of(v_cache, "v_cache") == rows:
             k_cache, v_cache = k_cache[:batch], v_cache[:batch]
         end = _as_lengths(cache_seqlens, q, k_cache, block_table)
 
@@ -138,12 +142,12 @@ def flash_attn_with_kvcache(
                 options["kv_starts"] = _per_sequence("cache_leftpad", cache_leftpad, q)
             if end is not None:
                 options["kv_lens"] = end if cache_leftpad is None else end - cache_leftpad
+            is_attending = True
             if return_softmax_lse:
                 return _with_lse(q, k_cache, v_cache, options)
             return accel.attention(q, k_cache, v_cache, **options)
     except (TypeError, ValueError) as error:
-        rows = {} if cache_batch_idx is None else {"block_table": "cache_batch_idx"}
-        raise _renamed(error, _CACHE_NAMES | rows) from error
+        raise _renamed(error, names | _CACHES if is_attending else names) from error
 
 
 def _terms(
