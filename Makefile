@@ -8,7 +8,7 @@ demo: environment
 	$(BIN)/accel bench
 
 test: environment
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 8
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 
 lint: environment
 	$(BIN)/ruff check .

@@ -28,7 +28,7 @@ CASES = [
     ({"v": zeros(2, 8, 2, 16).half()}, TypeError, "v: expected dtype torch.float32, got torch.float16"),
     ({"k": zeros(2, 8, 2, 16).to_sparse()}, TypeError, "k: expected a strided tensor"),
     ({"k": zeros(2, 8, 2, 16, device="meta")}, ValueError, "k: expected device cpu, got meta"),
-    ({"q": zeros(2, 1, 4, 16, device="meta")}, ValueError, "expected a cuda, xpu or cpu device"),
+    ({"q": zeros(2, 1, 4, 16, device="meta")}, ValueError, "expected one of cuda, rocm, xpu, cpu, got meta"),
     ({"q": zeros(2, 4, 16)}, ValueError, "q: expected shape [batch, queries, heads, dim], got [2, 4, 16]"),
     ({"k": zeros(3, 8, 2, 16)}, ValueError, "k: expected shape [batch=2, keys, kv_heads, dim=16]"),
     ({"k": zeros(2, 8, 2, 32)}, ValueError, "dim=16], got [2, 8, 2, 32]"),

@@ -39,7 +39,8 @@ def test_a_build_for_an_architecture_serves_its_tuned_cards(env):
     import triton
 
     other = "sm80" if triton.__version__.startswith("3.4") else "gfx942"  # 3.4 needs ROCm's linker.
-    done = command("-m", "accel", "build", *MODEL, env=env | {"ACCEL_TARGETS": f"9.0;{other}"})
+    flags = {"ACCEL_TARGETS": f"9.0;{other}", "ACCEL_BUILD_SPLITK_ATTN": "on"}
+    done = command("-m", "accel", "build", *MODEL, env=env | flags)
     assert f"kernels for sm90, {other}" in done.stdout
     for card in (("sm90", "NVIDIA H100 80GB HBM3"), (other, "Any card")):
         assert python(FIRST_CALL, *card, env=env).stdout == "[True]\n"
