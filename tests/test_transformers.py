@@ -556,3 +556,27 @@ def test_a_quantised_cache_refuses_what_it_would_get_wrong():
 def test_a_quantised_cache_names_a_bad_argument(kind, arguments, name):
     with pytest.raises((ValueError, TypeError), match=f"^{name}: "):
         QuantizedKVCache(transformers.AutoConfig.for_model(kind), **arguments)
+
+
+@torch.no_grad()
+def test_a_quantised_cache_takes_a_callers_mask_and_autocast():
+    model, ids = tiny("llama"), tokens(8)
+    own = torch.ones(2, 1, 2, 8, dtype=torch.bool, device=DEVICE).tril(6)
+    results = []
+    with torch.autocast(DEVICE.type, torch.bfloat16):
+        for mask in (own, None):
+            cache = QuantizedKVCache(model.config)
+            logits_of(model, ids[:, :6], None, cache)
+            results.append(logits_of(model, ids[:, 6:], mask, cache))
+    assert_matches(*results)
+
+
+def test_a_mask_made_for_one_query_serves_them_all():
+    keep, (q, k, v) = ints([[1, 1, 0, 1]] * 2).bool(), randn(3, 2, 2, 4, 16)
+    mask = transformers.AttentionMaskInterface()["accel"](
+        batch_size=2, q_length=1, kv_length=4, attention_mask=keep, device=DEVICE,
+        mask_function=masking_utils.bidirectional_mask_function, allow_is_bidirectional_skip=True,
+    )  # fmt: skip
+    out, _ = transformers.AttentionInterface()["accel"](None, q, k, v, mask)
+    exact = oracle.attention(*(x.transpose(1, 2) for x in (q, k, v)), bias=keep[:, None, None])[0]
+    assert_matches(out, exact)

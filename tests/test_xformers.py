@@ -493,3 +493,21 @@ def test_the_manuals_example_runs():
     page, names = (ROOT / "docs/xformers.md").read_text(), {}
     exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names)
     assert names["out"].shape == names["q"].shape
+
+
+def test_a_buffer_with_room_for_even_sequences_does_not_make_them_even():
+    q, bias = randn(1, 8, 2, 16), fmha.fmha.BlockDiagonalMask.from_seqlens([3, 4], device=DEVICE)
+    compiled = torch.compile(fmha.memory_efficient_attention, backend="eager", fullgraph=True)
+    expected = fmha.memory_efficient_attention(*[q[:, :7]] * 3, bias)
+    assert_matches(compiled(q, q, q, bias)[:, :7], expected)
+
+
+def test_the_backward_function_works_in_inference_mode():
+    def gradients(*qkv):
+        out, lse = fmha.memory_efficient_attention_forward_requires_grad(*qkv)
+        return fmha.memory_efficient_attention_backward(out, out, lse, *qkv)
+
+    qkv = randn(3, 1, 5, 2, 16)
+    with torch.inference_mode():
+        found = gradients(*qkv.clone())
+    assert_matches(torch.stack(found), torch.stack(gradients(*qkv)))

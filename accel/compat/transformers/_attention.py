@@ -66,6 +66,8 @@ def attend(
             position_bias = position_bias[..., :used]
     elif isinstance(attention_mask, Tensor):
         options = {"bias": _checked_dense(attention_mask)}
+        if isinstance(key, Stored) and attention_mask.shape[-1] in (1, key.length):
+            used = key.length  # The caller does not know of the spare slots.
     elif attention_mask is None:
         is_causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
         options = _without_mask(bool(is_causal), sliding_window, queries)
@@ -98,7 +100,8 @@ def attend(
 
 
 def _check_fit(mask: Mask, queries: int, keys: int) -> None:
-    if mask.shape[2] != queries or mask.shape[3] != keys:
+    is_broadcast = mask.shape[2] == 1 and not ("causal" in mask.options or "window" in mask.options)
+    if not (is_broadcast or mask.shape[2] == queries) or mask.shape[3] != keys:
         raise ValueError(
             f"attention_mask: made for {mask.shape[2]} queries and {mask.shape[3]} keys, "
             f"but the layer has {queries} and {keys}"

@@ -31,6 +31,10 @@ class Stored(Opaque):
     def __init__(self, cache: accel.QuantizedKV, length: int) -> None:
         self.cache, self.length = cache, length
 
+    def to(self, device: torch.device | str | int) -> Stored:
+        """For layers that share another's keys and values."""
+        return Stored(self.cache.to(device), self.length)
+
     def check_full(self) -> None:
         """For a call with no mask that would hide the other slots."""
         if self.length != self.cache.shape[1]:
@@ -111,6 +115,8 @@ class _Layer(CacheLayerMixin):  # type: ignore[misc]
                 for cache, encoding in zip((self.keys, self.values), self._encodings, strict=True)
             )
         k, v = key_states.transpose(1, 2), value_states.transpose(1, 2)
+        if k.dtype != v.dtype:  # Under autocast, rotating the keys can widen them.
+            k, v = k.float(), v.float()
         accel.append_kv(self.keys, self.values, k, v, start)
         self._length = end
         if start == 0:  # The prompt is at hand unrounded, and is quicker to read that way.

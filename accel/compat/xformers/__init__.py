@@ -1,5 +1,7 @@
 """Stands in for `xformers.ops.fmha`: `from accel.compat import xformers as fmha`."""
 
+import sys as _sys
+
 from accel.compat.xformers import attn_bias, common, triton_splitk
 from accel.compat.xformers._backward import memory_efficient_attention_backward
 from accel.compat.xformers._forward import (
@@ -24,6 +26,8 @@ from accel.compat.xformers.common import (
     Inputs,
 )
 
+fmha = _sys.modules[__name__]  # For code that imported `xformers.ops`.
+
 __all__ = [
     "AttentionBias",
     "AttentionFwOpBase",
@@ -35,6 +39,7 @@ __all__ = [
     "LowerTriangularMask",
     "attn_bias",
     "common",
+    "fmha",
     "memory_efficient_attention",
     "memory_efficient_attention_backward",
     "memory_efficient_attention_forward",

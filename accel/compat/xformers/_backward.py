@@ -43,8 +43,9 @@ def memory_efficient_attention_backward(
         if x.shape != shape:
             raise ValueError(f"{name}: expected shape {list(shape)}, got {list(x.shape)}")
 
-    with torch.enable_grad():
-        q, k, v = (x.detach().requires_grad_() for x in (query, key, value))
+    with torch.inference_mode(False), torch.enable_grad():
+        leaves = (x.clone() if x.is_inference() else x.detach() for x in (query, key, value))
+        q, k, v = (x.requires_grad_() for x in leaves)
         own, context = attend(Inputs(q, k, v, attn_bias, scale=scale), True)
     assert context is not None
     with torch.no_grad():

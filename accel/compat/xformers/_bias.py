@@ -118,7 +118,8 @@ def _lower_packed(
     info: SeqLenInfo, side: str, tokens: int, device: torch.device, options: Keywords
 ) -> Axes:
     batch, longest = info.seqstart.shape[0] - 1, info.max_seqlen
-    if tokens == batch * longest:  # All of one length: dense, which is the core's fastest layout.
+    # All of one length: dense, which is the core's fastest layout.
+    if tokens == batch * longest and info.min_seqlen == longest:
         return batch, longest
     options["cu_seqlens_" + side] = on_device(info.seqstart, device)
     options["max_seqlen_" + side] = longest

@@ -39,7 +39,7 @@ def on_device(lengths: Tensor, device: torch.device) -> Tensor:
     """
     if lengths.device == device:
         return lengths
-    if not lengths.is_cpu or torch.compiler.is_compiling():
+    if not lengths.is_cpu or device.type not in ("cuda", "xpu") or torch.compiler.is_compiling():
         return lengths.to(device)
     with torch.inference_mode(lengths.is_inference()):
         lengths.data = lengths.to(device)
@@ -88,7 +88,7 @@ class SeqLenInfo:
     def from_seqlens_inplace(self, seqlens: Iterable[int]) -> None:
         lengths = counts("seqlens", seqlens, len(self.seqstart_py) - 1)
         _check_at_most("seqlens", lengths, self.max_seqlen, "max_seqlen")
-        self.seqstart_py = list(accumulate([0, *lengths]))
+        self.seqstart_py, self.min_seqlen = list(accumulate([0, *lengths])), min(lengths or [0])
         self.seqstart.copy_(_tensor(self.seqstart_py, "cpu"), non_blocking=True)
 
     def to(self: Record, device: Device) -> Record:
