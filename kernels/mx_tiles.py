@@ -69,6 +69,7 @@ def load_values(
     words = load_columns(data, row, first, depth, S.per_word, C)
     byte = load_columns(scales, row, first, depth, _BLOCK, C).to(tl.uint32)
     if S.ptx is not None:
+        # The scale as a bf16 in both halves of a word. Byte 0 is a subnormal.
         scale = _for_each_word(tl.maximum(byte * 0x800080, 0x400040), _BLOCK // S.per_word)
         pairs = tl.inline_asm_elementwise(
             S.ptx, "=r,=r,=r,=r,r,r,r,r,r", [words, scale], tl.uint32, is_pure=True, pack=4
