@@ -45,7 +45,6 @@ class MatmulVariant:
     n_unit: int
     k_unit: int
     """Powers of two that divide N and K."""
-    may_split: bool = False
     dot_scaled: bool = False
     weights_first: bool = False
     """Whether tiles are N by M, as where only the first operand may be in registers."""
@@ -120,7 +119,7 @@ def scaled_matmul(ptr: MatmulPointers, size: MatmulSizes, C: tl.constexpr) -> No
         acc = _add_product(acc, ptr, size, m, tl.minimum(n, size.n - 1), step * C.block_k, C)
     total = acc.T if C.weights_first else acc
 
-    if not C.may_split or size.splits == 1:
+    if size.splits == 1:
         _store(total, ptr, size, m, n, C)
     else:
         AREA: tl.constexpr = C.block_m * C.block_n

@@ -34,7 +34,6 @@ _SIZE_TYPES = MatmulSizes("i32", "i32", "i32", "i32")
 _BYTES = Pointer(torch.uint8, 16)
 _K_UNIT, _N_UNIT = 512, 16  # Larger multiples would align nothing more.
 _FEWEST_STEPS = 4  # In a split: enough to fill its pipeline.
-_MOST_SPLIT_ROWS = 128  # A larger tile has no registers to spare for summing splits.
 _ROWS_AT_ONCE, _COLUMNS_AT_ONCE = 8, 512  # When dequantising.
 
 
@@ -71,7 +70,6 @@ class Matmul:
             x, w, _TRITON_DTYPES[dtype], config.block_m, config.block_n, config.block_k,
             n_unit=math.gcd(spec.n, _N_UNIT),
             k_unit=math.gcd(spec.k, _K_UNIT),
-            may_split=config.block_m <= _MOST_SPLIT_ROWS,
             dot_scaled=is_raw,
             weights_first=bool(options.get("weights_first")) and not is_raw,
             overlap_launch=bool(options.get("launch_pdl")),
@@ -91,7 +89,7 @@ class Matmul:
 
         self._tiles = cdiv(spec.m, config.block_m) * cdiv(spec.n, config.block_n)
         wanted = device.compute_units * config.programs_per_unit // max(self._tiles, 1)
-        most = cdiv(spec.k, config.block_k) // _FEWEST_STEPS * self._variant.may_split
+        most = cdiv(spec.k, config.block_k) // _FEWEST_STEPS
         self.splits = max(1, min(wanted, most))
 
     def bind(self, device: torch.device) -> Callable[[Product], Tensor]:
