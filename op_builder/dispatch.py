@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -26,6 +26,9 @@ from accel.op_builder.backend import (
 from accel.op_builder.plan_cache import PlanCache
 from accel.op_builder.torch_backends import can_read_values
 
+View = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor, Tensor]]
+"""Gives q, k and v our layouts, by their own layouts alone. Equal ones must do the same."""
+
 _is_deterministic = torch.are_deterministic_algorithms_enabled
 
 
@@ -44,15 +47,15 @@ class Dispatcher:
         self._plans: PlanCache[Plan] = PlanCache()
 
     def plan(
-        self, q: Tensor, k: Any, v: Any, options: Mapping[str, Any], heads_first: bool = False
+        self, q: Tensor, k: Any, v: Any, options: Mapping[str, Any], view: View | None = None
     ) -> Plan:
         """This is much of a call's time on the host, so the usual way through it is short.
 
-        With `heads_first`, q, k and v are plain `[B, H, S, D]`, here and when the plan is run.
+        With `view`, q, k and v are the tensors that it takes, here and when the plan is run.
         """
         try:
             tensors = [q, k, v]
-            scalars: list[object] = [heads_first, *options]
+            scalars: list[object] = [view, *options]
             if type(k) is not Tensor or type(v) is not Tensor:
                 _unwrap_caches(tensors, scalars)
             scalars += _env.dispatch_settings(), torch.is_grad_enabled(), _is_deterministic()
@@ -75,14 +78,14 @@ class Dispatcher:
             plan = kind = None  # Bad input, which planning will name, or tensors with no storage.
 
         if plan is None:
-            problem, earlier = as_problem(q, k, v, options), self._plans.latest(kind)
-            if heads_first:
-                problem = _tokens_first(problem)
+            given, earlier = as_problem(q, k, v, options), self._plans.latest(kind)
+            problem = given if view is None else _viewed(given, view)
             if earlier and earlier._grow:
                 plan = earlier._grow(earlier, problem)
             plan = plan or self._choose(problem)
-            if heads_first and plan._grow is None:  # One that can grow takes only their addresses.
-                plan = _transposing(plan)
+            # A plan that can grow takes only addresses, which a view keeps unless it had to copy.
+            if view is not None and not (plan._grow and _addresses(problem) == _addresses(given)):
+                plan = _viewing(plan, view)
             if kind is not None:
                 self._plans.keep(kind, tensors, plan)
         return plan
@@ -130,13 +133,18 @@ def _unwrap_caches(tensors: list[Tensor], scalars: list[object]) -> None:
             tensors.append(scales)
 
 
-def _tokens_first(problem: Problem) -> Problem:
-    q, k, v = (parts_of(x)[0].transpose(1, 2) for x in (problem.q, problem.k, problem.v))
-    return Problem._make((q, k, v, *problem[3:]))
+def _addresses(problem: Problem) -> list[int]:
+    tensors: Any = problem[:3]
+    return [x.data_ptr() for x in tensors]
 
 
-def _transposing(plan: Plan) -> Plan:
-    return dataclasses.replace(plan, _run=lambda problem: plan._run(_tokens_first(problem)))
+def _viewed(problem: Problem, view: View) -> Problem:
+    tensors: Any = problem[:3]
+    return Problem._make((*view(*tensors), *problem[3:]))
+
+
+def _viewing(plan: Plan, view: View) -> Plan:
+    return dataclasses.replace(plan, _run=lambda call: plan._run(_viewed(call, view)), _grow=None)
 
 
 def _with_host_checks(plan: Plan, spec: Spec) -> Plan:

@@ -13,7 +13,7 @@ import accel
 from accel._device import TARGETS, describe
 from accel._problem import Problem
 from accel._validate import validate
-from accel.op_builder import heads_first
+from accel.op_builder import viewing
 from accel.op_builder.backends import ATTENTION, TRITON
 from tests import oracle
 from tests.harness import BACKENDS, DEVICE, assert_matches, ints, python, qkv, randn
@@ -284,4 +284,20 @@ def test_heads_first_calls_never_share_a_plan_with_the_others(backend):
         accel.attention(q, k, v, **options)
         swapped = [x.transpose(1, 2).contiguous() for x in (q, k, v)]
         exact = oracle.attention(q, k, v, kv_starts=options["kv_starts"])[0]
-        assert_matches(heads_first.attend(*swapped, options), exact)
+        assert_matches(viewing.attend(*swapped, options, viewing.from_heads_first), exact)
+
+
+@pytest.mark.parametrize("copies", [False, True])
+def test_a_view_is_made_once_unless_it_copies(triton, forgetful, copies):
+    made = []
+
+    def view(*tensors):
+        made.append(1)
+        return tuple(x.flip(0) if copies else x.transpose(0, 1) for x in tensors)
+
+    for _ in range(3):
+        tensors = qkv(batch=2, queries=2, keys=2)
+        out = viewing.attend(*tensors, {"backend": "triton"}, view)
+        assert_matches(out, oracle.attention(*view(*tensors))[0])
+        made.pop()
+    assert len(made) == (4 if copies else 1)

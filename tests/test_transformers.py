@@ -8,7 +8,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import accel
-from accel.op_builder import heads_first
+from accel.op_builder import viewing
 from tests import oracle
 from tests.harness import DEVICE, NAN, assert_matches, ints, python, randn
 
@@ -123,18 +123,18 @@ def generate(model, ids, mask, **options):
 @pytest.fixture
 def calls(monkeypatch):
     """The options of each call that reaches the core."""
-    seen, real, real_heads_first = [], accel.attention, heads_first.attend
+    seen, real, real_viewing = [], accel.attention, viewing.attend
 
     def attention(q, k, v, **options):
         seen.append({"keys": k.shape[-3], **options})
         return real(q, k, v, **options)
 
-    def attend(q, k, v, options):
+    def attend(q, k, v, options, view):
         seen.append({"keys": k.shape[2], **options})
-        return real_heads_first(q, k, v, options)
+        return real_viewing(q, k, v, options, view)
 
     monkeypatch.setattr(accel, "attention", attention)
-    monkeypatch.setattr(heads_first, "attend", attend)
+    monkeypatch.setattr(viewing, "attend", attend)
     return seen
 
 

@@ -10,6 +10,7 @@ from accel.compat import xformers as fmha
 from accel.compat.xformers import attn_bias, triton_splitk
 from accel.compat.xformers.attn_bias import BlockDiagonalCausalWithOffsetPaddedKeysMask as Decode
 from accel.compat.xformers.triton_splitk import FwOp, InputsFp8
+from accel.op_builder import viewing
 from tests.harness import DEVICE, INF, NAN, ROOT, assert_lse_matches, assert_matches, ints, randn
 from tests.test_xformers_cases import (
     CLASSES,
@@ -61,13 +62,18 @@ def assert_all_match(found, expected):
 @pytest.fixture
 def core_calls(monkeypatch):
     """What reaches `accel.attention`."""
-    calls, core = [], accel.attention
+    calls, core, unspied = [], accel.attention, viewing.attend
 
     def spy(q, k, v, **options):
         calls.append({"q": q, "k": k, "v": v, **options})
         return core(q, k, v, **options)
 
+    def viewing_spy(q, k, v, options, view, *arguments):
+        calls.append(dict(zip("qkv", view(q, k, v, *arguments), strict=True)) | options)
+        return unspied(q, k, v, options, view, *arguments)
+
     monkeypatch.setattr(accel, "attention", spy)
+    monkeypatch.setattr(viewing, "attend", viewing_spy)
     return calls
 
 

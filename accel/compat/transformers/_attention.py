@@ -11,7 +11,7 @@ import accel
 from accel.compat.transformers._cache import Stored
 from accel.compat.transformers._masks import Mask, Options
 from accel.compat.transformers._packed import attend_packed
-from accel.op_builder import heads_first
+from accel.op_builder import viewing
 
 # Models hand every keyword of their `forward` down. These have done their work elsewhere.
 _NOT_FOR_ATTENTION = frozenset({
@@ -88,7 +88,7 @@ def attend(
 
     is_packed = cu_seq_lens_q is not None or cu_seq_lens_k is not None
     if isinstance(key, Tensor) and isinstance(value, Tensor) and used is None and not is_packed:
-        return heads_first.attend(query, key, value, options), None
+        return viewing.attend(query, key, value, options, viewing.from_heads_first), None
     q = query.transpose(1, 2)
     k, v = (x.cache if isinstance(x, Stored) else x.transpose(1, 2) for x in (key, value))
     if used is not None:

@@ -12,6 +12,7 @@ from accel.compat.xformers._bias import AttentionBias, Axes, Keywords, Sequences
 from accel.compat.xformers._errors import FailedCheck
 from accel.compat.xformers._validate import Shape, validate
 from accel.compat.xformers.common import Context, Inputs
+from accel.op_builder import viewing
 
 _is_any_autocast_enabled = torch._C._is_any_autocast_enabled  # Quicker than asking for a device.
 
@@ -20,12 +21,15 @@ def attend(
     inp: Inputs, wants_lse: bool, groups: int = 1, splits: int | None = None
 ) -> tuple[Tensor, Context | None]:
     """`groups` is that of an int4 cache."""
-    q_shape, k_shape, v_shape = validate(inp)
     query, key, value, bias = inp.query, inp.key, inp.value, inp.attn_bias
-    rank = len(q_shape)
-    heads = q_shape[2] * q_shape[3] if rank == 5 else q_shape[2] if rank == 4 else 1
+    q_shape, k_shape, v_shape = validate(inp)
+    if _is_any_autocast_enabled() and torch.is_autocast_enabled(query.device.type):
+        with torch.autocast(query.device.type, enabled=False):  # Unlike the core, it ignores that.
+            return attend(inp, wants_lse, groups, splits)
 
     options = _options(inp, splits)
+    if wants_lse:
+        options["return_lse"] = True
     q_axes, k_axes, shares_keys = q_shape[:2], k_shape[:2], False
     if isinstance(bias, Sequences):
         device = query.device
@@ -34,36 +38,19 @@ def attend(
         shares_keys = bias._SHARES_KEYS
 
     k_words, v_words = inp._scale_words()
-    # One head stands for all of a stride-0 axis, unless each needs a gradient of its own.
-    is_grouped = (
-        rank > 3
-        and key.stride()[-2] == 0
-        and value.stride()[-2] == 0
-        and not ((key.requires_grad or value.requires_grad) and torch.is_grad_enabled())
-    )
-    k: Any
-    v: Any
+    result: Any
     if key.dtype == torch.int32 or groups != 1 or k_words is not None or v_words is not None:
-        k, v = _packed_caches(inp, groups, is_grouped, k_axes, shares_keys)
-        value_dim = q_shape[-1]
+        k, v = _packed_caches(inp, groups, _is_grouped(key, value), k_axes, shares_keys)
+        result, value_dim = (
+            accel.attention(_query_view(query, q_axes), k, v, **options),
+            q_shape[-1],
+        )
     else:
-        k = _cache_view(key, k_shape, is_grouped, k_axes, shares_keys)
-        v = _cache_view(value, v_shape, is_grouped, k_axes, shares_keys)
+        result = viewing.attend(query, key, value, options, _views, q_axes, k_axes, shares_keys)
         value_dim = v_shape[-1]
 
-    is_as_given = rank == 4 and q_axes == q_shape[:2]
-    q = query if is_as_given else query.reshape(*q_axes, heads, q_shape[-1])
-    if wants_lse:
-        options["return_lse"] = True
-    result: Any
-    if _is_any_autocast_enabled():  # The core follows autocast, and xformers does not.
-        with torch.autocast(query.device.type, enabled=False):
-            result = accel.attention(q, k, v, **options)
-    else:
-        result = accel.attention(q, k, v, **options)
-
     out = result[0] if wants_lse else result
-    if not is_as_given:
+    if len(q_shape) != 4 or q_axes != q_shape[:2]:
         out = out.view(*q_shape[:-1], value_dim)
     if not wants_lse:
         return out, None
@@ -71,6 +58,32 @@ def attend(
     if len(q_axes) == 2 and isinstance(bias, Sequences):  # Its sequences lie end to end.
         lse = lse.transpose(0, 1).contiguous()
     return out, Context(lse.view(*lse_shape(q_shape)), out)
+
+
+def _views(
+    query: Tensor, key: Tensor, value: Tensor, q_axes: Axes, k_axes: Axes, shares_keys: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The axes are those that the core's q and k have before their heads."""
+    is_grouped = _is_grouped(key, value)
+    k = _cache_view(key, tuple(key.shape), is_grouped, k_axes, shares_keys)
+    v = _cache_view(value, tuple(value.shape), is_grouped, k_axes, shares_keys)
+    return _query_view(query, q_axes), k, v
+
+
+def _query_view(query: Tensor, axes: Axes) -> Tensor:
+    shape = query.shape
+    heads = shape[2] * shape[3] if len(shape) == 5 else shape[2] if len(shape) == 4 else 1
+    return query.reshape(*axes, heads, shape[-1])
+
+
+def _is_grouped(key: Tensor, value: Tensor) -> bool:
+    """One head stands for all of a stride-0 axis, unless each needs a gradient of its own."""
+    return (
+        key.dim() > 3
+        and key.stride()[-2] == 0
+        and value.stride()[-2] == 0
+        and not ((key.requires_grad or value.requires_grad) and torch.is_grad_enabled())
+    )
 
 
 def lse_shape(q_shape: Shape) -> Shape:
