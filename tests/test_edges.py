@@ -287,7 +287,7 @@ def test_unused_slots_may_hold_any_codes_and_scales(each, kind, poison):
     assert_matches(out, oracle.dequantized(v)[:, :1])
 
 
-def test_latent_attention_reads_its_cache_once(triton):
+def test_triton_reads_a_latent_cache_once(triton):
     q, k, _ = qkv(heads=16, kv_heads=1, dim=576, dtype=torch.float16)
     for v, is_shared in ((k[..., :512], True), (k[..., 64:], False), (k.clone()[..., :512], False)):
         assert ("read with it" in str(accel.explain(q, k, v, backend="triton"))) == is_shared
