@@ -282,7 +282,8 @@ def test_unused_slots_may_hold_any_codes_and_scales(each, kind, poison):
     q, k, v = qkv(batch=1, keys=16, heads=2, dim=32)
     k, v = in_kind(k, kind), in_kind(v, kind)
     for part in (*stored(k), *stored(v)):
-        part[:, 1:] = poison if part.is_floating_point() else 255
+        value = NAN if part.dtype == torch.float8_e4m3fn else poison  # It has no infinity.
+        part[:, 1:] = value if part.is_floating_point() else 255
     out = each(q, k, v, kv_lens=ints([1]), block_table=ints([[0]]))
     assert_matches(out, oracle.dequantized(v)[:, :1])
 
