@@ -59,3 +59,8 @@ def check_number(name: str, value: object) -> None:
 def check_flag(name: str, value: object) -> None:
     if not isinstance(value, bool):
         raise TypeError(f"{name}: expected True or False, got {value!r}")
+
+
+def check_out_dtype(value: object) -> None:
+    if value is not None and value not in FLOATS:
+        raise TypeError(f"out_dtype: expected one of {FLOATS} or None, got {value!r}")

@@ -19,6 +19,7 @@ _CAST = (torch.float16, torch.bfloat16, torch.float32)
 
 # Torch has no public way to ask what follows. The tests hold these names to each supported release.
 _functorch = torch._C._functorch
+is_any_autocast_enabled = torch._C._is_any_autocast_enabled  # Quicker than asking for a device.
 
 
 def in_dual_level() -> bool:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from accel._checks import FLOATS, check_shape, check_tensor
+from accel._checks import FLOATS, check_out_dtype, check_shape, check_tensor
 from accel._formats import MX_BLOCK
 from accel._mx import QuantizedMX, block_bytes
 
@@ -91,8 +91,7 @@ def validate_product(call: Product) -> ProductSpec:
         raise ValueError(f"x: expected shape [..., K={k}], got {shape}")
     if call.bias is not None:
         check_shape("bias", check_tensor("bias", call.bias, FLOATS, x), ("N", n))
-    if call.out_dtype is not None and call.out_dtype not in FLOATS:
-        raise TypeError(f"out_dtype: expected one of {FLOATS} or None, got {call.out_dtype!r}")
+    check_out_dtype(call.out_dtype)
     dtype = torch.bfloat16 if is_scaled else x.dtype
     return ProductSpec(
         tuple(shape[:-1]), n, k, call.w_format, call.x_format, dtype, call.out_dtype or dtype,

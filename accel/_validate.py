@@ -14,6 +14,7 @@ from accel._checks import (
     check_count,
     check_flag,
     check_number,
+    check_out_dtype,
     check_shape,
     check_tensor,
 )
@@ -133,8 +134,7 @@ def _check_options(problem: Problem) -> None:
         raise ValueError(f"dropout_p: expected 0 with batch_invariant, got {problem.dropout_p}")
     if problem.num_splits is not None:
         check_count("num_splits", problem.num_splits, 1)
-    if problem.out_dtype is not None and problem.out_dtype not in FLOATS:
-        raise TypeError(f"out_dtype: expected one of {FLOATS} or None, got {problem.out_dtype!r}")
+    check_out_dtype(problem.out_dtype)
 
 
 def window_sides(window: Window | None) -> Window:

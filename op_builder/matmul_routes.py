@@ -16,7 +16,7 @@ from accel._formats import FORMATS, MX_FORMATS
 from accel._product import Product, ProductSpec, validate_product
 from accel._tuning.config import Config
 from accel._tuning.lookup import find_row
-from accel._tuning.table import SHAPES, Shape
+from accel._tuning.table import Shape, bucket
 from accel.kernels import matmul_pieces
 from accel.kernels.arguments import MAX_LENGTH
 from accel.kernels.matmul_pieces import IN_TORCH, Decoder
@@ -56,11 +56,10 @@ def find_route(call: Product) -> Route:
 
 
 def shape_of(spec: ProductSpec) -> Shape:
-    sizes = list(SHAPES[OP]["rows"])
     return (
         ("weights", f"{FORMATS[MX_FORMATS[spec.w_format]].bits}-bit"),
         ("activations", "16-bit" if spec.x_format is None else "scaled"),
-        ("rows", next((size for size in sizes if size >= spec.m), sizes[-1])),
+        bucket(OP, "rows", spec.m),
     )
 
 

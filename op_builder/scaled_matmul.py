@@ -10,14 +10,12 @@ from torch import Tensor
 from accel import _mx, _quantized
 from accel._append import Append
 from accel._checks import FLOATS, check_tensor
-from accel._context import autocast
+from accel._context import autocast, is_any_autocast_enabled
 from accel._formats import FORMATS, MX_BLOCK, MX_FORMATS
 from accel._mx import QuantizedMX
 from accel._product import as_product
 from accel.op_builder import appending, matmul_checks, matmul_jobs, multiplying
 from accel.op_builder.builder import Check, Job, OpBuilder, kernel_files
-
-_is_any_autocast_enabled = torch._C._is_any_autocast_enabled  # Quicker than asking for a device.
 
 
 class ScaledMatmulOp:
@@ -44,7 +42,7 @@ class ScaledMatmulOp:
         out_dtype: torch.dtype | None = None,
         backend: str | None = None,
     ) -> Tensor:
-        if _is_any_autocast_enabled():
+        if is_any_autocast_enabled():
             x, bias, _ = autocast(x, bias, None)
         return multiplying.multiply(as_product(x, w, bias, out_dtype, backend))
 

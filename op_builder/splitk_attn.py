@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, overload
 import torch
 from torch import Tensor
 
-from accel._context import autocast
+from accel._context import autocast, is_any_autocast_enabled
 from accel._problem import Problem
 from accel._quantized import Cache
 from accel._workload import Workload
@@ -22,9 +22,6 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
     from accel._problem import Options
-
-
-_is_any_autocast_enabled = torch._C._is_any_autocast_enabled  # Quicker than asking for a device.
 
 
 class AttentionOp:
@@ -54,7 +51,7 @@ class AttentionOp:
         return self._attend(q, k, v, options)
 
     def _attend(self, q: Tensor, k: Cache, v: Cache, options: Mapping[str, Any]) -> Any:
-        if _is_any_autocast_enabled():
+        if is_any_autocast_enabled():
             q, k, v = autocast(q, k, v)
         if torch.compiler.is_compiling():
             out, lse = traced.attention(as_problem(q, k, v, options))

@@ -12,7 +12,7 @@ from accel._problem import Problem, Spec
 from accel._records import changed
 from accel._tuning.config import Config
 from accel._tuning.lookup import find_row
-from accel._tuning.table import SHAPES, Row, Shape
+from accel._tuning.table import Row, Shape, bucket
 from accel.kernels.arguments import MAX_BLOCK, MAX_LENGTH
 from accel.kernels.splitk_grid import row_copies, wanted_rows
 from accel.op_builder import flash_backend, growth, triton_support, whole_sdpa
@@ -26,17 +26,13 @@ _MAX_HEAD_DIM = MAX_BLOCK + 64  # A block and a tail.
 
 
 def shape_of(spec: Spec) -> Shape:
-    def bucket(key: str, size: int) -> tuple[str, int]:
-        choices = list(SHAPES[OP][key])
-        return key, next((choice for choice in choices if choice >= size), choices[-1])
-
     bits = 8 * spec.dtype.itemsize
     if bits == 16 and spec.k_encoding is not None and spec.v_encoding is not None:
         bits = max(FORMATS[encoding.format].bits for encoding in (spec.k_encoding, spec.v_encoding))
     return (
         ("cache", f"{bits}-bit"),
-        bucket("head_dim", max(spec.head_dim, spec.value_dim)),
-        bucket("rows", wanted_rows(spec) * row_copies(spec)),
+        bucket(OP, "head_dim", max(spec.head_dim, spec.value_dim)),
+        bucket(OP, "rows", wanted_rows(spec) * row_copies(spec)),
         ("paged", spec.page_size > 0),
     )
 

@@ -12,13 +12,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from accel._context import transforms_active
+from accel._context import is_any_autocast_enabled, transforms_active
 from accel._problem import Problem
 from accel.op_builder.backends import ATTENTION
 from accel.op_builder.splitk_attn import AttentionOp
-
-_is_any_autocast_enabled = torch._C._is_any_autocast_enabled
-
 
 Tensors = tuple[Tensor, Tensor, Tensor]
 
@@ -42,7 +39,7 @@ def attend(
     *arguments: Hashable,
 ) -> Any:
     """`accel.attention(*view(q, k, v, *arguments), **options)`."""
-    if torch.compiler.is_compiling() or _is_any_autocast_enabled() or transforms_active():
+    if torch.compiler.is_compiling() or is_any_autocast_enabled() or transforms_active():
         q, k, v = view(q, k, v, *arguments)
         return AttentionOp()._attend(q, k, v, options)
     bound: Any = _View(view, arguments)  # The type checker takes no tuple for a callable.

@@ -81,6 +81,12 @@ class Row:
         return f"{self.source} [{when}], {how}"
 
 
+def bucket(op: str, key: str, size: int) -> tuple[str, int]:
+    """The entry of a `Shape` that `size` rounds up to. The last also stands for more."""
+    choices = list(SHAPES[op][key])
+    return key, next((choice for choice in choices if choice >= size), choices[-1])
+
+
 def read(path: Path, vendor: str, source: str) -> list[Row]:
     """Raises OSError or TableError."""
     try:

@@ -8,13 +8,12 @@ import torch
 from torch import Tensor
 
 import accel
+from accel._context import is_any_autocast_enabled
 from accel.compat.xformers._bias import AttentionBias, Axes, Keywords, Sequences
 from accel.compat.xformers._errors import FailedCheck
 from accel.compat.xformers._validate import Shape, validate
 from accel.compat.xformers.common import Context, Inputs
 from accel.op_builder import viewing
-
-_is_any_autocast_enabled = torch._C._is_any_autocast_enabled  # Quicker than asking for a device.
 
 
 def attend(
@@ -23,7 +22,7 @@ def attend(
     """`groups` is that of an int4 cache."""
     query, key, value, bias = inp.query, inp.key, inp.value, inp.attn_bias
     q_shape, k_shape, v_shape = validate(inp)
-    if _is_any_autocast_enabled() and torch.is_autocast_enabled(query.device.type):
+    if is_any_autocast_enabled() and torch.is_autocast_enabled(query.device.type):
         with torch.autocast(query.device.type, enabled=False):  # Unlike the core, it ignores that.
             return attend(inp, wants_lse, groups, splits)
 

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from accel._checks import FLOATS
 from accel.compat.xformers._bias import Sequences
 from accel.compat.xformers.attn_bias import _KNOWN_BIASES, LowerTriangularMaskWithTensorBias
 
 if TYPE_CHECKING:
     from accel.compat.xformers.common import Inputs
 
-FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 Shape = tuple[int, ...]
 
 

@@ -10,8 +10,9 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from accel._checks import FLOATS
 from accel.compat.xformers._bias import AttentionBias
-from accel.compat.xformers._validate import FLOATS, validate
+from accel.compat.xformers._validate import validate
 from accel.compat.xformers.attn_bias import _KNOWN_BIASES
 
 __all__ = ["AttentionFwOpBase", "AttentionOp", "AttentionOpBase", "Context", "Inputs"]
