@@ -4,7 +4,8 @@ BIN := $(VENV)/bin
 
 .PHONY: demo test lint matrix environment
 
-demo: environment
+demo:
+	@$(PYTHON) -m ci.environment --demo $(VENV)
 	$(BIN)/accel bench
 
 test: environment

@@ -1,16 +1,18 @@
 """A hardware abstraction layer for PyTorch, with fast attention on whatever device is at hand."""
 
 from accel import distributed
-from accel._accelerator import Accelerator
-from accel._device import Device
-from accel._functional import attention, explain, merge
-from accel._get_accelerator import get_accelerator
-from accel._kv_cache import append_kv, empty_kv, quantize_kv
-from accel._matmul import MXLinear, quantize_mx, scaled_matmul
-from accel._mx import QuantizedMX
-from accel._quantized import QuantizedKV
-from accel.op_builder.backend import BackendError, FallbackWarning, Plan
-from accel.op_builder.builder import Check, Job, OpBuilder
+from accel._accelerators.base import Accelerator
+from accel._accelerators.lookup import get_accelerator
+from accel._api.attention import attention, explain, merge
+from accel._api.kv_cache import append_kv, empty_kv, quantize_kv
+from accel._api.matmul import MXLinear, quantize_mx, scaled_matmul
+from accel._platform.device import Device
+from accel._quant.kv import QuantizedKV
+from accel._quant.mx import QuantizedMX
+from accel.op_builder.attention.backends.base import Plan
+from accel.op_builder.builder import OpBuilder
+from accel.op_builder.common.errors import BackendError, FallbackWarning
+from accel.op_builder.common.hooks import Check, Job
 from accel.op_builder.flash_attn import FlashAttentionBuilder
 from accel.op_builder.kv_cache import KVCacheBuilder
 from accel.op_builder.scaled_matmul import ScaledMatmulBuilder

@@ -3,8 +3,6 @@
 Every rank of the group must make the same calls, in the same order.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,11 +10,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from accel import _functional
-from accel._checks import FLOATS, check_count, check_shape, check_tensor
-from accel._context import GRADIENTS, autocast, context_needs
-from accel._get_accelerator import get_accelerator
-from accel._quantized import Cache
+from accel._accelerators.lookup import get_accelerator
+from accel._api import attention as api
+from accel._common.checks import FLOATS, check_count, check_shape, check_tensor
+from accel._common.torch_state import GRADIENTS, autocast, context_needs
+from accel._quant.kv import Cache
 
 __all__ = ["attention", "decode_attention", "init_process_group"]
 
@@ -80,7 +78,7 @@ def decode_attention(
     if dist.get_rank(group) != newest:
         options = {name: x for name, x in options.items() if name not in _FOR_NEWEST_RANK}
 
-    out, lse = _functional.attention(q, k, v, return_lse=True, **options)
+    out, lse = api.attention(q, k, v, return_lse=True, **options)
     if out.numel() == 0:
         return (out, lse) if return_lse else out
     # As bytes, so that two dtypes travel together. Padding keeps every rank's LSE aligned.
@@ -90,7 +88,7 @@ def decode_attention(
     _all_gather(every.view(-1), own, group)
     lses = every[:, : lse.nbytes].view(lse.dtype).reshape(ranks, *lse.shape)
     outs = every[:, lse.nbytes : lse.nbytes + out.nbytes].view(out.dtype).reshape(ranks, *out.shape)
-    out, lse = _functional.merge(outs, lses, backend=options.get("backend"))
+    out, lse = api.merge(outs, lses, backend=options.get("backend"))
     return (out, lse) if return_lse else out
 
 
@@ -133,7 +131,7 @@ def attention(
     every = _AllGather.apply(own, lengths, group).transpose(0, 1)  # type: ignore[no-untyped-call]
     if options.get("causal"):  # Its own keys are then the last, as the mask's alignment expects.
         every = every[:, : sum(lengths[: rank + 1])]
-    return _functional.attention(q, *every.split([k.shape[-1], v.shape[-1]], -1), **options)
+    return api.attention(q, *every.split([k.shape[-1], v.shape[-1]], -1), **options)
 
 
 def _check_context_call(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> None:

@@ -1,6 +1,6 @@
 """The decode workloads. Unless named otherwise: bf16, 32 query heads, 8 KV heads of size 128."""
 
-from accel._workload import Workload
+from accel._samples.workload import Workload
 
 SKEWED = (65536,) + (512,) * 63
 MIXED = tuple(128 + i * 2654435761 % 8065 for i in range(64))

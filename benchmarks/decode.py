@@ -14,9 +14,9 @@ from typing import Any
 import torch
 
 import accel
-from accel._quantized import parts_of
-from accel._timing import Call, device_microseconds, distinct_problems, host_microseconds
-from accel._workload import Workload
+from accel._quant.kv import data_of
+from accel._samples.timing import Thunk, device_microseconds, distinct_calls, host_microseconds
+from accel._samples.workload import Workload
 from benchmarks.cases import CASES
 from benchmarks.limit import read_microseconds
 from benchmarks.peers import PEERS, Contender, ours, settings
@@ -25,13 +25,13 @@ DEVICE = torch.device("cuda", 0)
 LIBRARIES = ("cudnn", "sdpa_flash", "flashinfer", "xformers")
 
 
-def _eager(calls: Mapping[str, Call]) -> dict[str, float]:
+def _eager(thunks: Mapping[str, Thunk]) -> dict[str, float]:
     """The contenders take turns, so that the host's slow spells fall on all alike."""
-    times: dict[str, list[float]] = {name: [] for name in calls}
+    times: dict[str, list[float]] = {name: [] for name in thunks}
     for _ in range(9):
-        for name, call in calls.items():
+        for name, thunk in thunks.items():
             with settings(name):
-                times[name].append(host_microseconds(call, DEVICE, calls=200, repeats=1))
+                times[name].append(host_microseconds(thunk, DEVICE, calls=200, repeats=1))
     return {name: statistics.median(rounds) for name, rounds in times.items()}
 
 
@@ -40,42 +40,42 @@ def measure(
     workload: Workload, peers: Mapping[str, Contender], *, eager: bool = False
 ) -> dict[str, Any]:
     """Microseconds for each contender whose result agrees with the fp32 reference."""
-    problems = distinct_problems(workload, DEVICE)
-    first = problems[0]
+    calls = distinct_calls(workload, DEVICE)
+    first = calls[0]
     # Peers plan for one table, so every copy of the cache shares it.
-    problems = [p._replace(block_table=first.block_table) for p in problems]
+    calls = [p._replace(block_table=first.block_table) for p in calls]
     expected = accel.attention(*first[:3], **first.options, backend="reference").float().flatten()
     plan = accel.explain(*first[:3], **first.options)
     assert plan.backend == "triton", plan
 
     # The first timing after an allocation runs slow, so it is not a contender's.
-    device_microseconds([parts_of(first.k)[0].view(torch.uint8).max], DEVICE, repeats=3)
-    times, first_calls = {}, {}
+    device_microseconds([data_of(first.k).view(torch.uint8).max], DEVICE, repeats=3)
+    times, first_thunks = {}, {}
     for name, contender in {"accel": ours, **peers}.items():
         try:
             if (prepare := contender(workload, first)) is None:
                 continue
-            calls = [prepare(problem) for problem in problems]
+            thunks = [prepare(call) for call in calls]
             with settings(name):
-                out = calls[0]()
+                out = thunks[0]()
                 out = (out[0] if isinstance(out, tuple) else out).float().flatten()
                 # On an fp8 cache, a peer may round q and the weights to fp8 too.
                 error = float((out - expected).norm() / expected.norm())
                 if not error < (6e-2 if workload.cache and name != "accel" else 1e-2):
                     raise ArithmeticError(f"the result is off by {error:.2g}")
-                times[name] = device_microseconds(calls, DEVICE)
+                times[name] = device_microseconds(thunks, DEVICE)
             if eager:
-                first_calls[name] = calls[0]
+                first_thunks[name] = thunks[0]
         except Exception as failure:
             if name == "accel":
                 raise
             print(f"{name} failed on {workload}: {failure!r:.300}", file=sys.stderr)
-    limit = read_microseconds(workload.cache_bytes, len(problems), DEVICE)
+    limit = read_microseconds(workload.cache_bytes, len(calls), DEVICE)
     torch.cuda.empty_cache()
     return {
         "limit": limit,
         "graph": times,
-        "eager": _eager(first_calls),
+        "eager": _eager(first_thunks),
         "scratch": plan.scratch_bytes,
     }
 

@@ -10,7 +10,7 @@ from benchmarks.cases import CASES
 
 def main() -> None:
     accelerator = accel.get_accelerator()
-    problem = CASES["b1_1k"].problem(accelerator.device())
+    call = CASES["b1_1k"].call(accelerator.device())
     accelerator.synchronize()
     start = time.perf_counter()
     import triton  # Importing it is part of the first call.
@@ -18,7 +18,7 @@ def main() -> None:
     hits: list[bool] = []
     triton.knobs.compilation.listener = lambda *, cache_hit, **_: hits.append(cache_hit)
     with torch.no_grad():
-        accel.attention(*problem[:3], **problem.options, backend="triton")
+        accel.attention(*call[:3], **call.options, backend="triton")
     accelerator.synchronize()
     seconds = time.perf_counter() - start
     print(

@@ -7,9 +7,9 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from accel._problem import Problem
-from accel._quantized import parts_of
-from accel._workload import Workload
+from accel._calls.attention import AttentionCall
+from accel._quant.kv import data_of
+from accel._samples.workload import Workload
 from accel.compat import xformers
 from accel.compat.flash_attn import flash_attn_with_kvcache
 from benchmarks.cases import CASES
@@ -17,9 +17,9 @@ from benchmarks.decode import measure
 from benchmarks.peers import PEERS, Contender, Prepare, through_xformers
 
 
-def _flash_attn(workload: Workload, first: Problem) -> Prepare:
-    def prepare(p: Problem) -> Callable[[], Tensor]:
-        k, v = parts_of(p.k)[0], parts_of(p.v)[0]
+def _flash_attn(workload: Workload, first: AttentionCall) -> Prepare:
+    def prepare(p: AttentionCall) -> Callable[[], Tensor]:
+        k, v = data_of(p.k), data_of(p.v)
         return lambda: flash_attn_with_kvcache(p.q, k, v, cache_seqlens=p.kv_lens, causal=True)
 
     return prepare

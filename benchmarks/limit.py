@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from accel._timing import device_microseconds
+from accel._samples.timing import device_microseconds
 
 
 @triton.jit

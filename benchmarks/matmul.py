@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 import accel
-from accel._timing import copies_for_cold_cache, device_microseconds
+from accel._samples.timing import copies_for_cold_cache, device_microseconds
 from benchmarks.limit import read_microseconds
 
 DEVICE = torch.device("cuda", 0)

@@ -17,39 +17,39 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 import accel
-from accel._problem import Problem
-from accel._quantized import Cache, parts_of
-from accel._workload import Workload
+from accel._calls.attention import AttentionCall
+from accel._quant.kv import Cache, data_of, parts_of
+from accel._samples.workload import Workload
 
-Prepare = Callable[[Problem], Callable[[], Tensor]]
-Contender = Callable[[Workload, Problem], Prepare | None]
+Prepare = Callable[[AttentionCall], Callable[[], Tensor]]
+Contender = Callable[[Workload, AttentionCall], Prepare | None]
 
 _DENSE_PAGE = 64  # FlashInfer sees a dense cache as consecutive pages of this size.
 _XFORMERS_CACHES = (None, "fp8", "int4", "int4_g4", "xformers_fp8", "xformers_int4")
 
 
-def ours(workload: Workload, first: Problem) -> Prepare:
-    def prepare(p: Problem) -> Callable[[], Tensor]:
+def ours(workload: Workload, first: AttentionCall) -> Prepare:
+    def prepare(p: AttentionCall) -> Callable[[], Tensor]:
         return functools.partial(accel.attention, p.q, p.k, p.v, **p.options)
 
     return prepare
 
 
-def ours_invariant(workload: Workload, first: Problem) -> Prepare:
+def ours_invariant(workload: Workload, first: AttentionCall) -> Prepare:
     return lambda p: ours(workload, first)(p._replace(batch_invariant=True))
 
 
 def _data(cache: Cache) -> Tensor:
-    return parts_of(cache)[0]
+    return data_of(cache)
 
 
-def _sdpa(workload: Workload, first: Problem) -> Prepare | None:
+def _sdpa(workload: Workload, first: AttentionCall) -> Prepare | None:
     if workload.page_size or workload.queries > 1 or len(set(workload.lens)) > 1:
         return None
     if workload.cache or workload.value_dim:
         return None
 
-    def prepare(p: Problem) -> Callable[[], Tensor]:
+    def prepare(p: AttentionCall) -> Callable[[], Tensor]:
         q, k, v = (x.transpose(1, 2) for x in (p.q, _data(p.k), _data(p.v)))
         return lambda: scaled_dot_product_attention(q, k, v, enable_gqa=True)
 
@@ -67,14 +67,14 @@ def _xformers_rows(cache: Cache) -> tuple[Tensor, Tensor | None]:
     return (torch.cat([words, codes], -1), None) if format == "int4" else (codes, words)
 
 
-def _xformers(workload: Workload, first: Problem) -> Prepare | None:
+def _xformers(workload: Workload, first: AttentionCall) -> Prepare | None:
     from xformers.ops import fmha
 
     fmha.common._built_with_cuda = True  # Its Triton op does not need its C++ library.
     return through_xformers(fmha, workload, first)
 
 
-def through_xformers(fmha: Any, workload: Workload, first: Problem) -> Prepare | None:
+def through_xformers(fmha: Any, workload: Workload, first: AttentionCall) -> Prepare | None:
     """`fmha` is xformers' module, or ours."""
     if workload.page_size % 64 or workload.value_dim or workload.cache not in _XFORMERS_CACHES:
         return None
@@ -93,7 +93,7 @@ def through_xformers(fmha: Any, workload: Workload, first: Problem) -> Prepare |
     def shared(x: Tensor) -> Tensor:
         return x.view(1, -1, heads, 1, x.shape[-1]).expand(-1, -1, -1, group, -1)
 
-    def prepare(p: Problem) -> Callable[[], Tensor]:
+    def prepare(p: AttentionCall) -> Callable[[], Tensor]:
         q = p.q.view(1, -1, heads, group, dim)
         (k, k_words), (v, v_words) = _xformers_rows(p.k), _xformers_rows(p.v)
         k, v = shared(k), shared(v)
@@ -120,7 +120,7 @@ class _Pages(NamedTuple):
     numbers: Tensor
 
 
-def _pages(workload: Workload, first: Problem) -> _Pages:
+def _pages(workload: Workload, first: AttentionCall) -> _Pages:
     page, batch = workload.page_size or _DENSE_PAGE, len(workload.lens)
     lens, table = first.kv_lens, first.block_table
     assert lens is not None
@@ -137,7 +137,7 @@ def _scratch(like: Tensor) -> Tensor:
     return torch.zeros(512 << 20, dtype=torch.uint8, device=like.device)
 
 
-def _flashinfer(path: str, workload: Workload, first: Problem) -> Prepare | None:
+def _flashinfer(path: str, workload: Workload, first: AttentionCall) -> Prepare | None:
     import flashinfer
 
     dim = workload.head_dim
@@ -177,14 +177,14 @@ def _flashinfer(path: str, workload: Workload, first: Problem) -> Prepare | None
         if scales is not None:
             run = functools.partial(run, k_scale=cache_scale, v_scale=cache_scale)
 
-    def prepare(p: Problem) -> Callable[[], Tensor]:
+    def prepare(p: AttentionCall) -> Callable[[], Tensor]:
         cache = tuple(_data(x).view(-1, page, workload.kv_heads, dim) for x in (p.k, p.v))
         return functools.partial(run, p.q.flatten(0, 1), cache)
 
     return prepare
 
 
-def _flashinfer_mla(backend: str, workload: Workload, first: Problem) -> Prepare | None:
+def _flashinfer_mla(backend: str, workload: Workload, first: AttentionCall) -> Prepare | None:
     import flashinfer
 
     if not workload.value_dim or workload.cache:
@@ -197,7 +197,7 @@ def _flashinfer_mla(backend: str, workload: Workload, first: Problem) -> Prepare
         workload.head_dim**-0.5, workload.dtype, workload.dtype,
     )  # fmt: skip
 
-    def prepare(p: Problem) -> Callable[[], Tensor]:
+    def prepare(p: AttentionCall) -> Callable[[], Tensor]:
         q, cache = p.q.flatten(0, 1), _data(p.k).view(-1, page, workload.head_dim)
         return functools.partial(wrapper.run, *q.split(sizes, -1), *cache.split(sizes, -1))
 

@@ -1,4 +1,4 @@
-"""Quantised caches, batch invariance, MLA and appending: python -m benchmarks.serving."""
+"""Quantised caches, batch invariance, MLA and append_plan: python -m benchmarks.serving."""
 
 from __future__ import annotations
 
@@ -11,9 +11,10 @@ from typing import Any
 
 import torch
 
-from accel._timing import device_microseconds, host_microseconds
-from accel._workload import Workload
-from accel.op_builder import appending, kv_cache_jobs
+from accel._samples.timing import device_microseconds, host_microseconds
+from accel._samples.workload import Workload
+from accel.op_builder.kv_cache import jobs as kv_cache_jobs
+from accel.op_builder.kv_cache import plan as append_plan
 from benchmarks.cases import even
 from benchmarks.decode import DEVICE, best, measure
 from benchmarks.peers import PEERS, ours_invariant
@@ -80,7 +81,9 @@ def _appends() -> None:
     for cache in (None, "fp8", "int4"):
         workload = Workload(even(32, 1024), page_size=16, cache=cache)
         call = kv_cache_jobs.rotating(kv_cache_jobs.sample_append(workload, DEVICE))
-        own, plain = (functools.partial(appending.append, call, x) for x in ("triton", "reference"))
+        own, plain = (
+            functools.partial(append_plan.append, call, x) for x in ("triton", "reference")
+        )
         in_graph = [device_microseconds([run], DEVICE) for run in (own, plain)]
         _line(cache or "bf16", in_graph[0], host_microseconds(own, DEVICE), in_graph[1])
 

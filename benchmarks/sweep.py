@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from accel._workload import Workload
+from accel._samples.workload import Workload
 from benchmarks.decode import DEVICE, best, measure
 from benchmarks.peers import PEERS
 

@@ -8,8 +8,8 @@ from __future__ import annotations
 import argparse
 import sys
 
-from accel import _env
 from accel._cli import pool
+from accel._platform import env
 from accel._tuning.lookup import tuned_devices
 from accel.op_builder.registry import OP_BUILDERS
 from ci import resources
@@ -25,7 +25,7 @@ def main() -> int:
         help="for a Triton that the rows were not chosen with",
     )
     arguments = parser.parse_args()
-    targets = _env.parse_targets(" ".join(arguments.targets), "targets")
+    targets = env.parse_targets(" ".join(arguments.targets), "targets")
     work = [
         (job, device)
         for target in targets

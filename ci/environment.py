@@ -5,6 +5,7 @@ python -m ci.environment FOLDER makes the Makefile's: on this Python's own torch
 
 from __future__ import annotations
 
+import argparse
 import importlib.util
 import json
 import os
@@ -15,11 +16,11 @@ from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).resolve().parent.parent
-_DEVELOPMENT = {
-    "inherit_torch": True,
-    "otherwise": "torch==2.13.0",
+_DEMO = {"inherit_torch": True, "otherwise": "torch==2.13.0", "extras": ""}
+_DEVELOPMENT = _DEMO | {
     "extras": "test,lint,fronts",
     "install": [["--no-deps", "xformers==0.0.35"]] * (sys.platform == "linux"),
+    "triton": "triton==3.9.*" if sys.platform == "linux" else None,  # If torch brings none.
 }
 
 
@@ -44,17 +45,25 @@ def _interpreter(version: str | None) -> str:
     return found
 
 
+def _stamp(recipe: Mapping[str, Any]) -> str:
+    return json.dumps([recipe, str(ROOT), (ROOT / "pyproject.toml").read_text()])
+
+
+def is_ready(folder: Path, recipe: Mapping[str, Any]) -> bool:
+    return (folder / "recipe").exists() and (folder / "recipe").read_text() == _stamp(recipe)
+
+
 def prepare(folder: Path, recipe: Mapping[str, Any]) -> Path:
     """Returns its Python. The installs are repeated when the recipe or accel's needs change."""
-    python, stamp = folder / "bin" / "python", folder / "recipe"
-    wanted = json.dumps([recipe, str(ROOT), (ROOT / "pyproject.toml").read_text()])
-    if stamp.exists() and stamp.read_text() == wanted:
+    python = folder / "bin" / "python"
+    if is_ready(folder, recipe):
         return python
     if folder.exists() and not (folder / "made-for-accel").exists():
         raise Unavailable(f"{folder} exists and is someone else's; move it, or name another folder")
 
     def pip(*arguments: str) -> None:
-        subprocess.run([python, "-m", "pip", "--quiet", *arguments], check=True, cwd=ROOT)
+        print(f"{folder.name}: pip {' '.join(arguments)}", flush=True)
+        subprocess.run([python, "-m", "pip", *arguments], check=True, cwd=ROOT)
 
     torch = importlib.util.find_spec("torch") if recipe.get("inherit_torch") else None
     if recipe.get("inherit_torch") and torch is None and "otherwise" not in recipe:
@@ -71,26 +80,31 @@ def prepare(folder: Path, recipe: Mapping[str, Any]) -> Path:
         )
     elif "otherwise" in recipe:
         pip("install", recipe["otherwise"])
-    steps = recipe.get("install", [])
+    steps, extras = recipe.get("install", []), recipe.get("extras", "test")
     for step in steps[:1]:
         pip("install", *step)
-    pip("install", "--editable", f".[{recipe.get('extras', 'test')}]")
+    pip("install", "--editable", f".[{extras}]" if extras else ".")
     for step in steps[1:]:  # Last, since these may overrule what torch asks for.
         pip("install", *step)
     if "remove" in recipe:
         pip("uninstall", "--yes", *recipe["remove"])
-    if (
-        "otherwise" in recipe
-        and sys.platform == "linux"
-        and _output(python, "import triton") is None
-    ):
-        pip("install", "triton==3.9.*")
-    stamp.write_text(wanted)
+    if recipe.get("triton") and _output(python, "import triton") is None:
+        pip("install", recipe["triton"])
+    (folder / "recipe").write_text(_stamp(recipe))
     return python
 
 
-if __name__ == "__main__":
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--demo", action="store_true", help="install only what accel requires")
+    arguments = parser.parse_args()
+    is_demo = arguments.demo and not is_ready(arguments.folder, _DEVELOPMENT)
     try:
-        prepare(Path(sys.argv[1]), _DEVELOPMENT)
+        prepare(arguments.folder, _DEMO if is_demo else _DEVELOPMENT)
     except Unavailable as reason:
         sys.exit(str(reason))
+
+
+if __name__ == "__main__":
+    main()

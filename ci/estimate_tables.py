@@ -13,29 +13,31 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from accel import _env
+from accel._calls.validate import validate
 from accel._cli import pool
-from accel._device import Device
+from accel._platform import env
+from accel._platform.device import Device
+from accel._samples.workload import META, Variation, Workload
 from accel._tuning import table
-from accel._tuning.candidates import is_quantised, key_bytes, make_config, vendor_options
 from accel._tuning.config import Config
+from accel._tuning.kernels import TuningKey
 from accel._tuning.lookup import SHIPPED
-from accel._tuning.table import Row, Shape
-from accel._validate import validate
-from accel._workload import Dress, Workload
-from accel.kernels.arguments import MAX_BLOCK
-from accel.op_builder.splitk_jobs import META, attention_job, coverage_cases
-from accel.op_builder.triton_backend import OP, shape_of
+from accel._tuning.table import Row
+from accel.kernels.runtime.sizes import MAX_BLOCK
+from accel.op_builder.attention.backends.splitk import OP, tuning_key
+from accel.op_builder.common.tuning import likely_options
+from accel.op_builder.splitk_attn.jobs import attention_job, coverage_cases
+from accel.op_builder.splitk_attn.tune import is_quantised, key_bytes, make_config
 from ci import resources
 
-Cases = Sequence[tuple[Workload, Dress]]
+Cases = Sequence[tuple[Workload, Variation]]
 
 # A vendor's default is the rows of its most constrained card, less the options.
 _DEFAULTS = {"sm86": "cuda", "gfx1100": "rocm", "arc": "xpu"}
 _BYTES_IN_FLIGHT = 64 << 10  # What keeps an H100's compute unit busy.
 
 
-def _likely_settings(device: Device, shape: Shape) -> Iterator[Config]:
+def _likely_settings(device: Device, shape: TuningKey) -> Iterator[Config]:
     """KiB in a tile, warps, and tiles loaded ahead: the H100's best, or others' for AMD."""
     traits = dict(shape)
     if device.vendor == "cuda":
@@ -50,7 +52,7 @@ def _likely_settings(device: Device, shape: Shape) -> Iterator[Config]:
         shrink = 16 // int(traits["cache"].removesuffix("-bit"))
         settings = [(kib // shrink, warps, ahead) for kib, warps, ahead in settings]
         settings = [(16, 4, 2)] * (device.vendor == "cuda") + settings
-    options = vendor_options(device)[0]
+    options = likely_options(OP, device)[0]
     configs = [make_config(device, shape, *s, options) for s in [*settings, (2, 16, 0)]]
     # An accumulator of more than 64 floats for each thread leaves too few registers.
     block_m = configs[0].block_m
@@ -66,7 +68,9 @@ def _likely_settings(device: Device, shape: Shape) -> Iterator[Config]:
         yield from (replace(config, block_m=16, block_k=block_k) for config in configs)
 
 
-def _programs_per_unit(device: Device, shape: Shape, config: Config, usage: resources.Usage) -> int:
+def _programs_per_unit(
+    device: Device, shape: TuningKey, config: Config, usage: resources.Usage
+) -> int:
     traits = dict(shape)
     tile_bytes = config.block_n * key_bytes(shape)
     ahead = config.num_stages // 2 if traits["paged"] else config.num_stages - 1
@@ -77,7 +81,9 @@ def _programs_per_unit(device: Device, shape: Shape, config: Config, usage: reso
     return max(1, min(wanted, resident, 4))
 
 
-def _estimate(device: Device, when: Shape, shape: Shape, cases: Cases, old: Config | None) -> Row:
+def _estimate(
+    device: Device, when: TuningKey, shape: TuningKey, cases: Cases, old: Config | None
+) -> Row:
     cases = list(cases)
     for config in dict.fromkeys([*filter(None, [old]), *_likely_settings(device, shape)]):
         usages = []
@@ -104,16 +110,16 @@ def main() -> None:
     parser.add_argument("targets", nargs="+")
     parser.add_argument("--mend", action="store_true", help="keep the rows that still suit")
     arguments = parser.parse_args()
-    targets = _env.parse_targets(" ".join(arguments.targets), "targets")
+    targets = env.parse_targets(" ".join(arguments.targets), "targets")
 
     cases, shapes = defaultdict(list), {}
-    for workload, dress in coverage_cases():
-        shape = when = shape_of(validate(dress(workload.problem(META))))
+    for workload, variation in coverage_cases():
+        shape = when = tuning_key(validate(variation(workload.call(META))))
         if ("cache", "16-bit") not in shape:
             # Without matrix units more rows gain nothing, and with codes they soon spill.
             when = tuple(pair for pair in shape if pair[0] != "rows")
             shape = tuple((key, 32 if key == "rows" else value) for key, value in shape)
-        cases[when].append((workload, dress))
+        cases[when].append((workload, variation))
         shapes[when] = shape
     order = sorted(cases)
 
@@ -122,7 +128,7 @@ def main() -> None:
             estimate = functools.partial(_estimate, device)
             path = SHIPPED / f"{device.arch}.json"
             old = table.read(path, device.vendor, "") if arguments.mend else []
-            known = shapes, cases, {row.when: row.config for row in old if row.op == OP}
+            known = shapes, cases, {row.key: row.config for row in old if row.op == OP}
             rows = list(compilers.map(estimate, order, *(map(x.get, order) for x in known)))
             _replace_rows(path, device, rows)
             if device.arch in _DEFAULTS:

@@ -16,8 +16,8 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import code_generator
 
-from accel._device import Device
-from accel.kernels import launch
+from accel._platform.device import Device
+from accel.op_builder.attention.backends.flash_run import launch
 
 
 @functools.cache

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import triton
 
-from accel._device import Device
-from accel.kernels.failures import root_cause
-from accel.op_builder.builder import Job
+from accel._platform.device import Device
+from accel.kernels.runtime.failures import root_cause
+from accel.op_builder.common.hooks import Job
 
 
 class Usage(NamedTuple):

@@ -1,51 +1,25 @@
 """The base of the op builders, in DeepSpeed's pattern."""
 
-from __future__ import annotations
-
 import abc
 import inspect
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
 
-from accel import _env
-from accel._detect import detect
-from accel._device import Device, describe
-from accel._vendors import VENDORS, device_type
-from accel._workload import Workload
-from accel.op_builder import triton_support
-from accel.op_builder.backend import announce_fallback, refusal
+from accel._platform import env
+from accel._platform.detect import detect
+from accel._platform.device import Device, describe
+from accel._platform.vendors import VENDORS, device_type
+from accel._samples.workload import COMMON_MODELS, Workload
+from .common import triton_support
+from .common.choice import KERNEL_OR_TORCH, choose, unavailable
+from .common.errors import announce_fallback
+from .common.hooks import Check, Job, TuningTask
 
 _KERNELS = Path(__file__).resolve().parent.parent / "kernels"
 _loaded: dict[tuple[type, Device], Any] = {}
-
-
-@dataclass(frozen=True)
-class Job:
-    """One kernel variant to compile. It can be sent to another process."""
-
-    label: str
-    compile: Callable[[Device], Any]
-    """Leaves the kernel in its compiler's cache, and returns it. It must be picklable."""
-    _may_spill: bool = field(default=False, kw_only=True, repr=False)
-    """Whether it is tuned for so many registers that spilling a few is no fault."""
-
-
-@dataclass(frozen=True)
-class Check:
-    """One comparison of a backend with the reference."""
-
-    label: str
-    tolerance: float
-    error: Callable[[str, torch.device], float]
-    """Takes a backend's name, and returns its relative error."""
-
-
-def kernel_files(*names: str) -> list[str]:
-    return [str(_KERNELS / name) for name in names]
 
 
 class OpBuilder(abc.ABC):
@@ -58,6 +32,8 @@ class OpBuilder(abc.ABC):
     BUILD_VAR: ClassVar[str]
     """By default, `ACCEL_BUILD_` and the name in capitals."""
     _OTHER_BUILD_VARS: ClassVar[Sequence[str]] = ()
+    _tuning_tasks: ClassVar[Callable[..., Iterable[TuningTask]] | None] = None
+    """What `accel tune` searches, given the device, a model or None, and any key counts."""
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -109,19 +85,9 @@ class OpBuilder(abc.ABC):
 
         Passing over Triton on a GPU warns, or with ACCEL_STRICT raises.
         """
-        reasons, requested = self.backends(), _env.backend() if backend is None else backend
-        if requested is not None:
-            if why := reasons.get(requested, [f"{self.NAME} has only {', '.join(reasons)}"]):
-                raise refusal({requested: why})
-            return requested
-        device = self.device
-        # On a CPU, Triton is the interpreter, which runs only when it is requested.
-        usable = (x for x in reasons if not reasons[x] and (x, device.vendor) != ("triton", "cpu"))
-        if (chosen := next(usable, None)) is None:
-            raise refusal({x: why or ["runs only when requested"] for x, why in reasons.items()})
-        if reasons.get("triton"):
-            announce_fallback(device, chosen, reasons["triton"])
-        return chosen
+        reasons, requested = self.backends(), env.backend() if backend is None else backend
+        unknown = [f"{self.NAME} has only {', '.join(reasons)}"]
+        return choose(requested, self.device, reasons, lambda x: reasons.get(x, unknown), str)[0]
 
     # DeepSpeed's interface
 
@@ -167,7 +133,7 @@ class OpBuilder(abc.ABC):
 
     @classmethod
     def _build_wish(cls) -> bool | None:
-        return _env.build_wish(cls.BUILD_VAR, *cls._OTHER_BUILD_VARS)
+        return env.build_wish(cls.BUILD_VAR, *cls._OTHER_BUILD_VARS)
 
     def _cannot_compile(self) -> Sequence[str]:
         """The jobs of a builder with a Triton backend are taken to need it."""
@@ -197,6 +163,32 @@ class OpBuilder(abc.ABC):
         """What to compile for these head counts, sizes and dtypes. None if they play no part."""
         return None
 
+
+class BuiltInBuilder(OpBuilder):
+    """accel's own builders, each of which names the modules of its folder."""
+
+    _BACKENDS: ClassVar[Collection[str]] = KERNEL_OR_TORCH
+    _KERNEL_FOLDERS: ClassVar[Sequence[str]]
+    _JOBS: Any
+    _CHECKS: Any
+
+    def backends(self) -> Mapping[str, Sequence[str]]:
+        return {name: unavailable(name, self.device) for name in self._BACKENDS}
+
+    def sources(self) -> list[str]:
+        folders = *self._KERNEL_FOLDERS, "common", "quant"
+        paths = (path for folder in folders for path in _KERNELS.glob(f"{folder}/*.py"))
+        return sorted(str(path) for path in paths if b"@triton.jit" in path.read_bytes())
+
+    def jobs(self) -> list[Job]:
+        return list(self._JOBS.for_models(COMMON_MODELS))
+
+    def checks(self) -> list[Check]:
+        return list(self._CHECKS.checks())
+
+    def _model_jobs(self, model: Workload) -> list[Job] | None:
+        return list(self._JOBS.for_models([model]))
+
     def _coverage_jobs(self) -> list[Job]:
         """Variants that reach every table row and every branch of the kernels, commonest first."""
-        return self.jobs()
+        return list(self._JOBS.for_coverage())

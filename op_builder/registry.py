@@ -5,8 +5,8 @@ from __future__ import annotations
 import inspect
 from typing import Any
 
-from accel._plugins import Group, Plugin, check_subclass
-from accel.op_builder.builder import OpBuilder
+from accel._platform.plugins import EntryPoints, Plugin, check_subclass
+from .builder import OpBuilder
 
 # The same as pyproject.toml's entry points, which a bare checkout does not have installed.
 BUILT_IN = {
@@ -27,7 +27,7 @@ def _check(name: str, found: Any) -> None:
         raise ValueError(f"NAME: expected the entry point's name {name!r}, got {own!r}")
 
 
-OP_BUILDERS = Group("accel.op_builders", _check, BUILT_IN, has_class_names=True)
+OP_BUILDERS = EntryPoints("accel.op_builders", _check, BUILT_IN, has_class_names=True)
 
 
 def find_plugin(name: str) -> Plugin:

@@ -8,8 +8,9 @@ for variable in [name for name in os.environ if name.startswith(("ACCEL_", "DS_"
     del os.environ[variable]
 os.environ["ACCEL_TUNING_DIR"] = os.path.join(os.path.dirname(__file__), "no-user-tables")
 
-from accel.op_builder.plan_cache import PlanCache  # noqa: E402
-from tests.harness import ATTENTION, BACKENDS, DEVICE, Harness  # noqa: E402
+from accel.op_builder.attention.dispatch import ATTENTION  # noqa: E402
+from accel.op_builder.common.plan_cache import PlanCache  # noqa: E402
+from tests.support.harness import BACKENDS, DEVICE, Harness  # noqa: E402
 
 if DEVICE.type == "cpu":
     os.environ["TRITON_INTERPRET"] = "1"
@@ -80,8 +81,8 @@ def quick_interpreter():
 def forgetful(monkeypatch):
     """As in a new process: no plans made, and no warnings given."""
     monkeypatch.setattr(ATTENTION, "_plans", PlanCache())
-    monkeypatch.setattr("accel.op_builder.flash_kernels.LAUNCHES", PlanCache())
-    monkeypatch.setattr("accel.op_builder.appending.PLANS", PlanCache())
-    monkeypatch.setattr("accel.op_builder.matmul_routes.ROUTES", PlanCache())
-    monkeypatch.setattr("accel.op_builder.backend._warned", set())
+    monkeypatch.setattr("accel.op_builder.attention.backends.flash_run.LAUNCHES", PlanCache())
+    monkeypatch.setattr("accel.op_builder.kv_cache.plan.PLANS", PlanCache())
+    monkeypatch.setattr("accel.op_builder.scaled_matmul.plan.PLANS", PlanCache())
+    monkeypatch.setattr("accel.op_builder.common.errors._warned", set())
     monkeypatch.setattr("accel.op_builder.builder._loaded", {})

@@ -1,6 +1,5 @@
-"""Packaging, layering, and the documents that describe the code."""
+"""Packaging, and the documents that describe the code."""
 
-import ast
 import re
 import shutil
 import subprocess
@@ -10,23 +9,14 @@ from pathlib import Path
 import pytest
 
 import accel
-from accel._device import TARGETS
-from ci import run_matrix
+from accel._platform.device import TARGETS
+from ci import environment, run_matrix
 from ci.environment import Unavailable
-from tests.harness import ROOT, command, python
+from tests.support.harness import ROOT, command, python
+from tests.support.project import package_files
 
 PIP = ["-m", "pip", "--quiet"]
 OFFLINE = ["--no-deps", "--no-build-isolation", "--no-index"]
-
-
-def package_files():
-    folders = {"accel": "accel", "kernels": "accel/kernels", "op_builder": "accel/op_builder"}
-    return {
-        f"{package}/{path.relative_to(ROOT / folder)}": path
-        for folder, package in folders.items()
-        for path in (ROOT / folder).rglob("*")
-        if path.is_file() and "__pycache__" not in path.parts
-    }
 
 
 @pytest.fixture
@@ -71,45 +61,15 @@ def test_an_install_runs_outside_the_checkout(repository, tmp_path, source):
     assert set(required) == {"torch", "psutil", "py-cpuinfo", "tqdm"}
 
 
-LAYERS = [
-    ("_plugins", "_vendors"),
-    ("_checks", "_device", "_env", "_context", "_detect", "_formats", "_codec", "_records"),
-    ("_quantized", "_allocate", "_sample_caches", "_mx"),
-    ("_problem", "_validate", "_append", "_product", "_workload", "_timing"),
-    ("_tuning",),
-    ("kernels",),
-    ("op_builder",),
-    ("_accelerator", "_cpu", "_get_accelerator"),
-    ("_functional", "_kv_cache", "_matmul"),
-    ("distributed",),
-    ("__init__",),
-    ("compat", "_cli", "__main__"),
-]
-
-
-def test_imports_point_one_way():
-    rank = {name: rank for rank, names in enumerate(LAYERS) for name in names}
-    for name, path in package_files().items():
-        if path.suffix != ".py":
-            continue
-        imported = []
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.ImportFrom):
-                imported += [f"{node.module}.{alias.name}" for alias in node.names]
-            elif isinstance(node, ast.Import):
-                imported += [f"{alias.name}.__init__" for alias in node.names]
-        layers = {module.split(".")[1] for module in imported if module.startswith("accel.")}
-        own = rank[name.split("/")[1].removesuffix(".py")]
-        assert all(rank[layer] <= own for layer in layers), name
-
-
 def test_the_public_surface_is_deliberate():
     public = {name for name in vars(accel) if not name.startswith("_")}
     assert public - {"compat"} == {*accel.__all__, "kernels", "op_builder"}
 
 
 def test_every_variable_is_documented():
-    variables = set(re.findall(r'"((?:ACCEL|DS)_\w+)"', (ROOT / "accel/_env.py").read_text()))
+    variables = set(
+        re.findall(r'"((?:ACCEL|DS)_\w+)"', (ROOT / "accel/_platform/env.py").read_text())
+    )
     assert len(variables) >= 8
     page = (ROOT / "docs/configuration.md").read_text()
     assert {name for name in variables if f"`{name}`" not in page} == set()
@@ -144,3 +104,23 @@ def test_a_lane_that_cannot_run_never_passes(monkeypatch, capsys, lanes, status)
     table = capsys.readouterr().out
     assert "| rocm | executed | not run |" in table
     assert "passed" not in table
+
+
+def test_the_demo_installs_only_what_accel_requires(monkeypatch, tmp_path, capsys):
+    installs = []
+
+    def run(arguments, **_):
+        installs.extend([arguments[3:]] * (arguments[1:3] == ["-m", "pip"]))
+        return subprocess.CompletedProcess(arguments, 0, str(tmp_path))
+
+    def make(*flags):
+        monkeypatch.setattr("sys.argv", ["environment", *flags, str(tmp_path / "venv")])
+        installs.clear()
+        environment.main()
+        return installs
+
+    monkeypatch.setattr(environment.subprocess, "run", run)
+    assert make("--demo") == [["install", "--editable", "."]]
+    assert "pip install --editable ." in capsys.readouterr().out
+    assert ["install", "--editable", ".[test,lint,fronts]"] in make()
+    assert make("--demo") == make() == []

@@ -1,7 +1,5 @@
 """The `accel` command."""
 
-from __future__ import annotations
-
 import argparse
 import sys
 from collections.abc import Sequence
@@ -9,7 +7,7 @@ from collections.abc import Sequence
 import torch
 
 import accel
-from accel._cli import bench, build, report, selftest, tune
+from . import bench, build, report, selftest, tune
 
 _COMMANDS = {"report": report, "selftest": selftest, "bench": bench, "tune": tune, "build": build}
 

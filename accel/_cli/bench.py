@@ -10,11 +10,12 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 import accel
-from accel._cli import flags
-from accel._problem import Problem
-from accel._quantized import Cache
-from accel._timing import Call, device_microseconds, distinct_problems
-from accel.op_builder import splitk_checks
+from accel._calls.attention import AttentionCall
+from accel._quant.kv import Cache
+from accel._samples.timing import Thunk, device_microseconds, distinct_calls
+from accel.op_builder.attention.compare import reference_output
+from accel.op_builder.common.accuracy import TOLERANCE, relative_error
+from . import flags
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -23,18 +24,18 @@ def configure(parser: argparse.ArgumentParser) -> None:
     flags.add_model(parser)
 
 
-def _plain_sdpa(problem: Problem, keys: int) -> Call:
+def _plain_sdpa(call: AttentionCall, keys: int) -> Thunk:
     """SDPA has no pages and no formats, so it is handed a plain copy, made outside its time."""
 
     def heads_first(given: Cache) -> Tensor:
-        cache = given if isinstance(given, Tensor) else given.dequantize(problem.q.dtype)
-        table = problem.block_table
+        cache = given if isinstance(given, Tensor) else given.dequantize(call.q.dtype)
+        table = call.block_table
         return (cache if table is None else cache[table].flatten(1, 2)[:, :keys]).transpose(1, 2)
 
-    q, mask = problem.q.transpose(1, 2), None
-    if problem.causal:
+    q, mask = call.q.transpose(1, 2), None
+    if call.causal:
         mask = q.new_ones(q.shape[2], keys, dtype=torch.bool).tril(keys - q.shape[2])
-    k, v = heads_first(problem.k), heads_first(problem.v)
+    k, v = heads_first(call.k), heads_first(call.v)
     return functools.partial(scaled_dot_product_attention, q, k, v, mask, enable_gqa=True)
 
 
@@ -46,20 +47,20 @@ def run(arguments: argparse.Namespace) -> int:
     accelerator = accel.get_accelerator(device)
     op = accelerator.create_op_builder("SplitKAttentionBuilder").load()
 
-    problems = distinct_problems(workload, device)
-    first = problems[0]
+    calls = distinct_calls(workload, device)
+    first = calls[0]
     print(f"{'device:':<15}{accelerator.product_name()}\n{'workload:':<15}{workload}")
     print(op.explain(first.q, first.k, first.v, **first.options))
-    calls = [functools.partial(op.attention, p.q, p.k, p.v, **p.options) for p in problems]
-    error = splitk_checks.relative_error(calls[0](), splitk_checks.reference_output(first))
-    limit = splitk_checks.TOLERANCE[workload.dtype]
+    thunks = [functools.partial(op.attention, p.q, p.k, p.v, **p.options) for p in calls]
+    error = relative_error(thunks[0](), reference_output(first))
+    limit = TOLERANCE[workload.dtype]
     print(f"{'error:':<15}{error:.1e} relative to the reference (limit {limit:.0e})")
     if not error <= limit:
         return 1
 
     repeats = 3 if device.type == "cpu" else 15
-    own = device_microseconds(calls, device, repeats)
+    own = device_microseconds(thunks, device, repeats)
     print(f"{'accel:':<15}{own:.1f} us, {workload.cache_bytes / own / 1e3:.1f} GB/s", flush=True)
-    sdpa = device_microseconds([_plain_sdpa(p, keys) for p in problems], device, repeats)
+    sdpa = device_microseconds([_plain_sdpa(p, keys) for p in calls], device, repeats)
     print(f"{'torch SDPA:':<15}{sdpa:.1f} us; accel is {sdpa / own:.2f}x as fast")
     return 0

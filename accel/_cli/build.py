@@ -1,7 +1,5 @@
 """Compile kernels into Triton's cache ahead of use. With ACCEL_TARGETS, no GPU is needed."""
 
-from __future__ import annotations
-
 import argparse
 import contextlib
 import sys
@@ -11,16 +9,17 @@ from concurrent.futures.process import BrokenProcessPool
 from tqdm import tqdm
 
 import accel
-from accel import _env
-from accel._cli import flags, pool
-from accel._device import Device, describe
-from accel._plugins import Plugin, PluginError
+from accel._platform import env
+from accel._platform.device import Device, describe
+from accel._platform.plugins import Plugin, PluginError
+from accel._platform.vendors import VENDORS
+from accel._samples.workload import Workload
 from accel._tuning.lookup import tuned_devices
-from accel._vendors import VENDORS
-from accel._workload import Workload
-from accel.kernels.failures import root_cause
-from accel.op_builder.builder import Job, OpBuilder
+from accel.kernels.runtime.failures import root_cause
+from accel.op_builder.builder import OpBuilder
+from accel.op_builder.common.hooks import Job
 from accel.op_builder.registry import OP_BUILDERS, find_plugin
+from . import flags, pool
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -57,7 +56,7 @@ def _plugins(names: list[str]) -> list[Plugin]:
 
 
 def _devices(typed: str | None) -> list[Device]:
-    targets = _env.targets() if typed is None else _env.parse_targets(typed, "--targets")
+    targets = env.targets() if typed is None else env.parse_targets(typed, "--targets")
     if targets:
         return [device for target in targets for device in tuned_devices(target)]
     accelerator = accel.get_accelerator()

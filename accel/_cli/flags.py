@@ -1,15 +1,13 @@
 """Flags that several commands share."""
 
-from __future__ import annotations
-
 import argparse
 from dataclasses import replace
 
 import torch
 
 import accel
-from accel._sample_caches import CACHES
-from accel._workload import Workload
+from accel._samples.caches import CACHES
+from accel._samples.workload import Workload
 
 _DTYPES = {
     "bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32,
@@ -59,7 +57,7 @@ def workload(arguments: argparse.Namespace, lens: tuple[int, ...]) -> Workload:
     if value_dim > head_dim:
         raise ValueError(f"--mla: expected at most --head-dim {head_dim}, got {value_dim}")
     model = Workload((1,), heads, kv_heads, head_dim, dtype, queries, page_size, cache, value_dim)
-    model.problem("meta")  # Raises for a head size that the format cannot hold.
+    model.call("meta")  # Raises for a head size that the format cannot hold.
     return replace(model, lens=lens)
 
 

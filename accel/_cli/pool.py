@@ -10,9 +10,9 @@ import threading
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 
-from accel._device import Device
-from accel.kernels.failures import root_cause
-from accel.op_builder.builder import Job
+from accel._platform.device import Device
+from accel.kernels.runtime.failures import root_cause
+from accel.op_builder.common.hooks import Job
 
 _MOST_WORKERS = 16  # Each holds a copy of torch.
 

@@ -15,12 +15,12 @@ from typing import Any
 import torch
 
 import accel
-from accel import _env
-from accel._detect import detect
-from accel._device import Device, describe
-from accel._plugins import Plugin, PluginError
-from accel._vendors import ACCELERATORS, count_devices, vendor_plugin
-from accel.op_builder import ipex_backend
+from accel._platform import env
+from accel._platform.detect import detect, runtime_versions
+from accel._platform.device import Device, describe
+from accel._platform.plugins import Plugin, PluginError
+from accel._platform.vendors import ACCELERATORS, count_devices, vendor_plugin
+from accel.op_builder.common import ipex_support
 from accel.op_builder.registry import OP_BUILDERS
 
 
@@ -35,10 +35,9 @@ def versions() -> dict[str, str | None]:
         "accel": accel.__version__,
         "python": platform.python_version(),
         "torch": str(torch.__version__),
-        "cuda": torch.version.cuda,
-        "hip": torch.version.hip,
+        **runtime_versions(),
         "triton": importlib.metadata.version(triton[0]) if triton else None,
-        "ipex": ipex_backend.installed_version(),
+        "ipex": ipex_support.installed_version(),
     }
 
 
@@ -47,13 +46,13 @@ def versions_line() -> str:
 
 
 def _device(accelerator: accel.Accelerator, index: int) -> dict[str, Any]:
-    facts = describe(accelerator.device(index))
+    described = describe(accelerator.device(index))
     try:
         memory = accelerator.total_memory(index)
     except NotImplementedError:
         memory = None
     own = {"device": accelerator.device_name(index), "name": accelerator.product_name(index)}
-    return dataclasses.asdict(facts) | own | {"memory": memory, "fp8": facts.fp8}
+    return dataclasses.asdict(described) | own | {"memory": memory, "fp8": described.fp8}
 
 
 def _devices(accelerator: accel.Accelerator) -> list[dict[str, Any]]:
@@ -94,13 +93,13 @@ def gather() -> dict[str, Any]:
         with noting_faults():
             count_devices(plugin)
     name, reason = detect()
-    devices, facts, ops = [], Device(name, name), {}
+    devices, described, ops = [], Device(name, name), {}
     with noting_faults():
         accelerator = accel.get_accelerator()
-        devices, facts = _devices(accelerator), describe(accelerator.device())
+        devices, described = _devices(accelerator), describe(accelerator.device())
     for plugin in OP_BUILDERS.plugins:
         with noting_faults():
-            ops[plugin.name] = _op(plugin, facts)
+            ops[plugin.name] = _op(plugin, described)
     plugins = [
         {
             "name": plugin.name,
@@ -117,9 +116,9 @@ def gather() -> dict[str, Any]:
         "reason": reason,
         "devices": devices,
         "versions": versions(),
-        "forced_backend": _env.backend(),
-        "strict": _env.strict(),
-        "tuning_dir": str(_env.tuning_dir()),
+        "forced_backend": env.backend(),
+        "strict": env.strict(),
+        "tuning_dir": str(env.tuning_dir()),
         "ops": ops,
         "plugins": plugins,
     }

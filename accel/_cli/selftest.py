@@ -1,19 +1,17 @@
 """Check every backend of a device against the reference, and print a table for a bug report."""
 
-from __future__ import annotations
-
 import argparse
 
 import torch
 
 import accel
-from accel._cli import flags
-from accel._cli.report import versions_line
-from accel._device import Device, describe
-from accel._plugins import Plugin, PluginError
-from accel.kernels.failures import root_cause
-from accel.op_builder.builder import Check
+from accel._platform.device import Device, describe
+from accel._platform.plugins import Plugin, PluginError
+from accel.kernels.runtime.failures import root_cause
+from accel.op_builder.common.hooks import Check
 from accel.op_builder.registry import OP_BUILDERS, find_plugin
+from . import flags
+from .report import versions_line
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -33,11 +31,11 @@ def _outcome(check: Check, backend: str, device: torch.device) -> tuple[str, str
     return "ok" if error <= check.tolerance else "FAILED", f"{error:.1e}"
 
 
-def _table(plugin: Plugin, facts: Device, device: torch.device) -> list[str]:
+def _table(plugin: Plugin, device: Device, torch_device: torch.device) -> list[str]:
     """Prints one op's table, and returns its verdicts."""
     kind = plugin.load()
     with plugin.blamed("listing its checks"):
-        builder = kind(facts)
+        builder = kind(device)
         reasons = {name: "; ".join(why) for name, why in builder.backends().items()}
         rows = [(f"{check.label} | {check.tolerance:.0e}", check) for check in builder.checks()]
     backends = [name for name in reasons if not reasons[name]]
@@ -45,7 +43,7 @@ def _table(plugin: Plugin, facts: Device, device: torch.device) -> list[str]:
     print("|---" * (len(backends) + 2) + "|")
     verdicts = []
     for heading, check in rows:
-        outcomes = [_outcome(check, backend, device) for backend in backends]
+        outcomes = [_outcome(check, backend, torch_device) for backend in backends]
         verdicts += [verdict for verdict, _ in outcomes]
         cells = " | ".join(f"{verdict} {detail}" for verdict, detail in outcomes)
         print(f"| {heading} | {cells} |", flush=True)
@@ -58,13 +56,15 @@ def _table(plugin: Plugin, facts: Device, device: torch.device) -> list[str]:
 
 def run(arguments: argparse.Namespace) -> int:
     plugins = [find_plugin(name) for name in arguments.ops] or OP_BUILDERS.plugins
-    device = flags.device(arguments)
-    facts = describe(device)
-    print(f"{accel.get_accelerator(device).product_name()} ({facts.arch})\n{versions_line()}")
+    torch_device = flags.device(arguments)
+    device = describe(torch_device)
+    print(
+        f"{accel.get_accelerator(torch_device).product_name()} ({device.arch})\n{versions_line()}"
+    )
     verdicts = []
     for plugin in plugins:
         try:
-            verdicts += _table(plugin, facts, device)
+            verdicts += _table(plugin, device, torch_device)
         except PluginError as error:
             if arguments.ops:
                 raise

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
+from accel._platform.vendor import Options
+
 MIN_TILE = 16
 WHOLE_HEAD = 1024
 
@@ -18,10 +20,13 @@ class Config:
     num_stages: int
     programs_per_unit: int
     """The most programs to launch for each compute unit."""
-    options: tuple[tuple[str, int | str | bool], ...] = ()
-    """The vendor's own options."""
+    options: Options = ()
+    """The vendor's compiler options, and the kernel's own flags."""
     block_k: int = WHOLE_HEAD
     """The most elements of a head in one product. Fewer need fewer registers."""
+
+    def has(self, flag: str) -> bool:
+        return (flag, True) in self.options
 
     def smaller(self) -> Config | None:
         """The next setting to try when this one overflows shared memory."""

@@ -1,17 +1,17 @@
 """Finds a call's row: in the user's table, then by device, by architecture and by vendor."""
 
-from __future__ import annotations
-
 import functools
 import re
 import warnings
 from dataclasses import replace
 from pathlib import Path
 
-from accel import _env
-from accel._device import Device
-from accel._tuning import table
-from accel._tuning.table import Row, Shape
+from accel._platform import env
+from accel._platform.device import Device
+from accel._platform.vendors import find_vendor
+from . import table
+from .kernels import TuningKey, honoured
+from .table import Row
 
 SHIPPED = Path(__file__).parent / "tables"
 
@@ -22,39 +22,49 @@ def file_name(device: Device) -> str:
 
 
 def user_table(device: Device) -> Path:
-    return _env.tuning_dir() / file_name(device)
+    return env.tuning_dir() / file_name(device)
 
 
 def tuned_devices(target: Device) -> list[Device]:
     """`target`, and a card of its architecture for each table that has its own rows."""
-    paths = [p for d in (SHIPPED, _env.tuning_dir()) for p in d.glob(f"{target.arch}-*.json")]
+    paths = [p for d in (SHIPPED, env.tuning_dir()) for p in d.glob(f"{target.arch}-*.json")]
     names = sorted({path.stem.removeprefix(f"{target.arch}-") for path in paths})
     return [target, *(replace(target, name=name) for name in names)]
 
 
-def find_row(device: Device, op: str, shape: Shape) -> Row:
-    return _find_row(user_table(device), device, op, shape)
+def find_row(device: Device, op: str, key: TuningKey) -> Row:
+    return _find_row(user_table(device), device, op, key)
 
 
-def shipped_row(device: Device, op: str, shape: Shape) -> Row:
-    return next(row for row in _shipped_rows(device) if row.covers(op, shape))
+def shipped_row(device: Device, op: str, key: TuningKey) -> Row:
+    return next(row for row in _shipped_rows(device) if row.covers(op, key))
 
 
 @functools.cache
-def _find_row(path: Path, device: Device, op: str, shape: Shape) -> Row:
-    own = next((row for row in _user_rows(path, device.vendor) if row.covers(op, shape)), None)
-    return own or shipped_row(device, op, shape)
+def _find_row(path: Path, device: Device, op: str, key: TuningKey) -> Row:
+    own = next((row for row in _user_rows(path, device.vendor) if row.covers(op, key)), None)
+    return own or shipped_row(device, op, key)
 
 
 @functools.cache
 def _user_rows(path: Path, vendor: str) -> list[Row]:
     try:
-        return table.read(path, vendor, f"user's table {path}")
+        return [_honoured(row, vendor) for row in table.read(path, vendor, f"user's table {path}")]
     except (FileNotFoundError, NotADirectoryError):
         return []
     except (OSError, table.TableError) as error:
         warnings.warn(f"Ignoring the tuning table {path}: {error}", stacklevel=1)
         return []
+
+
+def _honoured(row: Row, vendor: str) -> Row:
+    """Drops the options that the row's kernel does not honour. Some would make it race."""
+    kept = honoured(row.op, find_vendor(vendor), row.config.options)
+    if dropped := [name for name, value in row.config.options if (name, value) not in kept]:
+        warnings.warn(
+            f"{row.op} does not take {', '.join(dropped)}; dropped from {row}", stacklevel=1
+        )
+    return replace(row, config=replace(row.config, options=kept))
 
 
 @functools.cache

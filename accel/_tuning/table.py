@@ -1,7 +1,5 @@
 """The tuning table's file format: reading it strictly, and writing it atomically."""
 
-from __future__ import annotations
-
 import json
 import os
 import tempfile
@@ -11,30 +9,13 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from accel._tuning.config import WHOLE_HEAD, Config
+from accel._platform.vendors import find_vendor
+from .config import WHOLE_HEAD, Config
+from .kernels import TUNED_KERNELS, TuningKey, format_key, known_options
 
 VERSION = 1
 
-Shape = tuple[tuple[str, Any], ...]
-"""The class of a call, as pairs of a key of `SHAPES` and one of its values."""
 
-SHAPES: Mapping[str, Mapping[str, Collection[Any]]] = {
-    "splitk_attn": {
-        "cache": ("4-bit", "8-bit", "16-bit", "32-bit"),
-        "head_dim": (64, 128, 256, 512, 576),
-        "rows": (16, 32, 64),
-        "paged": (False, True),
-    },
-    **{
-        f"flash_{kernel}": {"cache": ("16-bit", "32-bit"), "head_dim": (64, 128, 256)}
-        for kernel in ("forward", "backward_q", "backward_kv", "jvp")
-    },
-    "scaled_matmul": {
-        "weights": ("4-bit", "8-bit"),
-        "activations": ("16-bit", "scaled"),
-        "rows": (16, 32, 64, 128, 256, 512),
-    },
-}
 _SETTINGS: Mapping[str, Collection[Any]] = {
     "block_m": (16, 32, 64, 128, 256),
     "block_n": (16, 32, 64, 128, 256),
@@ -43,18 +24,6 @@ _SETTINGS: Mapping[str, Collection[Any]] = {
     "programs_per_unit": range(1, 33),
 }
 _OPTIONAL_SETTINGS: Mapping[str, Collection[Any]] = {"block_k": (32, 64, 128, 256, 512)}
-_MATMUL_OPTIONS = dict.fromkeys(("dot_scaled", "weights_first", "dequantize"), (False, True))
-VENDOR_OPTIONS: Mapping[str, Mapping[str, Collection[Any]]] = {
-    "cuda": {
-        "launch_pdl": (False, True),
-        "prefetch": (False, True),
-        "maxnreg": range(32, 256),
-        "cudnn": (False, True),
-        "descriptors": (False, True),
-    },
-    "rocm": {"waves_per_eu": range(9), "matrix_instr_nonkdim": (0, 16, 32), "kpack": (1, 2)},
-    "xpu": {"grf_mode": ("default", "auto", "small", "large", "128", "256")},
-}
 
 
 class TableError(ValueError):
@@ -64,27 +33,21 @@ class TableError(ValueError):
 @dataclass(frozen=True)
 class Row:
     op: str
-    when: Shape
+    key: TuningKey
     config: Config
     measured: tuple[str, str] | None
     """The device and the Triton version, or None if the row is an estimate."""
     source: str = field(default="", compare=False)
 
-    def covers(self, op: str, shape: Shape) -> bool:
-        return op == self.op and set(self.when) <= set(shape)
+    def covers(self, op: str, call_key: TuningKey) -> bool:
+        return op == self.op and set(self.key) <= set(call_key)
 
     def __str__(self) -> str:
-        when = ", ".join(f"{key}={value}" for key, value in self.when)
+
         how = (
             "measured on {} with Triton {}".format(*self.measured) if self.measured else "estimated"
         )
-        return f"{self.source} [{when}], {how}"
-
-
-def bucket(op: str, key: str, size: int) -> tuple[str, int]:
-    """The entry of a `Shape` that `size` rounds up to. The last also stands for more."""
-    choices = list(SHAPES[op][key])
-    return key, next((choice for choice in choices if choice >= size), choices[-1])
+        return f"{self.source} [{format_key(self.key)}], {how}"
 
 
 def read(path: Path, vendor: str, source: str) -> list[Row]:
@@ -131,7 +94,7 @@ def _as_json(row: Row) -> dict[str, Any]:
     config = asdict(row.config) | {"options": dict(row.config.options)}
     if row.config.block_k == WHOLE_HEAD:
         del config["block_k"]
-    entry: dict[str, Any] = {"op": row.op, "when": dict(row.when), "config": config}
+    entry: dict[str, Any] = {"op": row.op, "when": dict(row.key), "config": config}
     if row.measured is None:
         return entry | {"origin": "estimated"}
     return entry | {"origin": "measured", "device": row.measured[0], "triton": row.measured[1]}
@@ -146,24 +109,24 @@ def _row(where: str, entry: Any, vendor: str, source: str) -> Row:
     for name in evidence:
         if not isinstance(entry[name], str):
             raise TableError(f"{where}.{name}: expected a string, got {json.dumps(entry[name])}")
-    _check_value(f"{where}.op", entry["op"], SHAPES)
+    _check_value(f"{where}.op", entry["op"], TUNED_KERNELS)
 
     # A row must name its cache or weights, so that it never applies to a format added later.
-    classes = SHAPES[entry["op"]]
-    when = _choices(f"{where}.when", entry["when"], classes, list(classes)[:1])
+    classes = TUNED_KERNELS[entry["op"]].fields
+    key = _choices(f"{where}.when", entry["when"], classes, list(classes)[:1])
     _check_object(f"{where}.config", entry["config"], _SETTINGS, (*_OPTIONAL_SETTINGS, "options"))
     settings = dict(entry["config"])
     options = settings.pop("options", {})
     _choices(f"{where}.config", settings, {**_SETTINGS, **_OPTIONAL_SETTINGS}, _SETTINGS)
-    known = {**VENDOR_OPTIONS[vendor], **(_MATMUL_OPTIONS if "weights" in classes else {})}
+    known = known_options(entry["op"], find_vendor(vendor))
     config = Config(**settings, options=_choices(f"{where}.config.options", options, known, ()))
     measured = (entry["device"], entry["triton"]) if is_measured else None
-    return Row(entry["op"], when, config, measured, source)
+    return Row(entry["op"], key, config, measured, source)
 
 
 def _choices(
     where: str, entry: Any, allowed: Mapping[str, Collection[Any]], required: Collection[str]
-) -> Shape:
+) -> TuningKey:
     _check_object(where, entry, required, allowed)
     for name, value in entry.items():
         _check_value(f"{where}.{name}", value, allowed[name])

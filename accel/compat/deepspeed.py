@@ -1,13 +1,11 @@
 """An accelerator for `deepspeed.accelerator.set_accelerator` that also has accel's op builders."""
 
-from __future__ import annotations
-
 import functools
 from typing import Any
 
 import deepspeed.accelerator
 
-from accel._plugins import PluginError
+from accel._platform.plugins import PluginError
 from accel.op_builder.builder import OpBuilder
 from accel.op_builder.registry import find_builder
 

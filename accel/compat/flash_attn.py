@@ -4,8 +4,6 @@ Masks are aligned bottom right, a window's side of -1 is open, and a row with no
 +inf. Bad input raises RuntimeError, as it does there.
 """
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,7 +12,7 @@ import torch
 from torch import Tensor
 
 import accel
-from accel._checks import INTEGERS, check_count, check_shape, check_tensor
+from accel._common.checks import INTEGERS, check_count, check_shape, check_tensor
 
 __all__ = [
     "flash_attn_func",

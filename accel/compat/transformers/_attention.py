@@ -1,17 +1,15 @@
 """The attention hook, which each layer calls."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch
 from torch import Tensor
 
 import accel
-from accel.compat.transformers._cache import Stored
-from accel.compat.transformers._masks import Mask, Options
-from accel.compat.transformers._packed import attend_packed
-from accel.op_builder import viewing
+from accel.op_builder.attention.op import HEADS_FIRST, attend_view
+from ._cache import Stored
+from ._masks import Mask, Options
+from ._packed import attend_packed
 
 # Models hand every keyword of their `forward` down. These have done their work elsewhere.
 _NOT_FOR_ATTENTION = frozenset({
@@ -88,7 +86,7 @@ def attend(
 
     is_packed = cu_seq_lens_q is not None or cu_seq_lens_k is not None
     if isinstance(key, Tensor) and isinstance(value, Tensor) and used is None and not is_packed:
-        return viewing.attend(query, key, value, options, viewing.HEADS_FIRST), None
+        return attend_view(query, key, value, options, HEADS_FIRST), None
     q = query.transpose(1, 2)
     k, v = (x.cache if isinstance(x, Stored) else x.transpose(1, 2) for x in (key, value))
     if used is not None:

@@ -9,8 +9,9 @@ from torch import Tensor
 from transformers.cache_utils import Cache, CacheLayerMixin
 
 import accel
-from accel._checks import check_count
-from accel.compat.transformers._opaque import Opaque
+from accel._common.checks import check_count
+from accel._quant.formats import find_format
+from ._opaque import Opaque
 
 _LAYER_TYPES = ("full_attention", "sliding_attention", "chunked_attention")
 _GROWTH_STEP = 256
@@ -68,10 +69,11 @@ class QuantizedKVCache(Cache):  # type: ignore[misc]
                 raise ValueError(f"config: expected layers among {_LAYER_TYPES}, got {kind!r}")
         check_count("capacity", capacity, 0)
         formats = format, format if value_format is None else value_format
-        keys, values = [(f, groups if f == "int4" or "int4" not in formats else 1) for f in formats]
+        if not all(isinstance(name, str) for name in formats):
+            raise TypeError(f"format, value_format: expected names, got {formats}")
+        grouped = [f for f in formats if len(find_format(f).group_counts) > 1]
+        keys, values = [(f, groups if f in grouped or not grouped else 1) for f in formats]
         for encoding in (keys, values):  # Bad ones are named now, and not in the first forward.
-            if not isinstance(encoding[0], str):
-                raise TypeError(f"format, value_format: expected a name, got {encoding[0]!r}")
             _empty((0, 0, 1, _HEAD_SIZE_OF_EVERY_FORMAT), encoding, torch.device("cpu"))
         layers = [_Layer(keys, values, capacity) for _ in range(decoder.num_hidden_layers)]
         super().__init__(layers=layers)

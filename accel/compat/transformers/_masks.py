@@ -15,8 +15,8 @@ from transformers.masking_utils import (
 )
 from transformers.utils.import_utils import is_tracing
 
-from accel._context import is_watched, transforms_active
-from accel.compat.transformers._opaque import Opaque
+from accel._common.torch_state import is_watched, transforms_active
+from ._opaque import Opaque
 
 Options = dict[str, Any]
 

@@ -1,7 +1,5 @@
 """What travels through a model in a tensor's place, for the attention hook alone to read."""
 
-from __future__ import annotations
-
 from typing import Any, ClassVar, NoReturn
 
 

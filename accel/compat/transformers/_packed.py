@@ -1,12 +1,10 @@
 """Several sequences in one row, as `DataCollatorWithFlattening` gives them."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 
 import accel
-from accel.compat.transformers._masks import Options
+from ._masks import Options
 
 
 def attend_packed(

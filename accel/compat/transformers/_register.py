@@ -2,8 +2,8 @@
 
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from accel.compat.transformers._attention import attend
-from accel.compat.transformers._masks import make_mask
+from ._attention import attend
+from ._masks import make_mask
 
 
 def register() -> None:

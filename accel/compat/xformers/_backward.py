@@ -1,14 +1,12 @@
 """Gradients from a given output and LSE, which may be those of more keys than these."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 
-from accel.compat.xformers._forward import Bias, refuse_dropout
-from accel.compat.xformers._lowering import attend, lse_shape
-from accel.compat.xformers._merge import share_of
-from accel.compat.xformers.common import Inputs
+from ._forward import Bias, refuse_dropout
+from ._lowering import attend, lse_shape
+from ._merge import share_of
+from .common import Inputs
 
 
 def memory_efficient_attention_backward(

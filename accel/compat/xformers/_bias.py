@@ -3,8 +3,6 @@
 A bias gives its mask as keywords of `accel.attention`. The call and `materialize` both read those.
 """
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -13,16 +11,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from accel.compat.xformers._errors import FailedCheck
-from accel.compat.xformers._lengths import (
-    Device,
-    GappySeqInfo,
-    PaddedSeqLenInfo,
-    Record,
-    SeqLenInfo,
-    moved,
-    on_device,
-)
+from ._errors import FailedCheck
+from ._lengths import Device, GappySeqInfo, PaddedSeqLenInfo, Record, SeqLenInfo, moved, on_device
 
 Keywords = dict[str, Any]
 Axes = tuple[int, ...]

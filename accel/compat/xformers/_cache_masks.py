@@ -10,24 +10,10 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 from torch import Tensor
 
-from accel.compat.xformers._bias import (
-    Axes,
-    GappyKeys,
-    Keywords,
-    PaddedKeys,
-    PagedKeys,
-    check_pages,
-)
-from accel.compat.xformers._dense_masks import Causal, Local, Window
-from accel.compat.xformers._errors import FailedCheck
-from accel.compat.xformers._lengths import (
-    Device,
-    GappySeqInfo,
-    PaddedSeqLenInfo,
-    SeqLenInfo,
-    counts,
-    on_device,
-)
+from ._bias import Axes, GappyKeys, Keywords, PaddedKeys, PagedKeys, check_pages
+from ._dense_masks import Causal, Local, Window
+from ._errors import FailedCheck
+from ._lengths import Device, GappySeqInfo, PaddedSeqLenInfo, SeqLenInfo, counts, on_device
 
 if TYPE_CHECKING:
     from typing_extensions import Self

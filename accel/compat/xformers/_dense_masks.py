@@ -7,13 +7,8 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from accel.compat.xformers._bias import (
-    AttentionBias,
-    Keywords,
-)
-from accel.compat.xformers._lengths import (
-    Device,
-)
+from ._bias import AttentionBias, Keywords
+from ._lengths import Device
 
 if TYPE_CHECKING:
     from typing_extensions import Self

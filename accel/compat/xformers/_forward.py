@@ -1,15 +1,13 @@
 """`memory_efficient_attention` and its forward forms."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 
-from accel.compat.xformers._bias import AttentionBias
-from accel.compat.xformers._errors import FailedCheck
-from accel.compat.xformers._lowering import attend
-from accel.compat.xformers.attn_bias import LowerTriangularMaskWithTensorBias
-from accel.compat.xformers.common import AttentionFwOpBase, AttentionOp, Context, Inputs
+from ._bias import AttentionBias
+from ._errors import FailedCheck
+from ._lowering import attend
+from .attn_bias import LowerTriangularMaskWithTensorBias
+from .common import AttentionFwOpBase, AttentionOp, Context, Inputs
 
 Bias = Tensor | AttentionBias | None
 ForwardOp = type[AttentionFwOpBase] | None

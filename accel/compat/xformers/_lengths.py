@@ -12,7 +12,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from accel.compat.xformers._errors import FailedCheck
+from accel._platform.vendors import GPU_TYPES
+from ._errors import FailedCheck
 
 Device = torch.device | str | int | None
 Record = TypeVar("Record")
@@ -39,7 +40,7 @@ def on_device(lengths: Tensor, device: torch.device) -> Tensor:
     """
     if lengths.device == device:
         return lengths
-    if not lengths.is_cpu or device.type not in ("cuda", "xpu") or torch.compiler.is_compiling():
+    if not lengths.is_cpu or device.type not in GPU_TYPES or torch.compiler.is_compiling():
         return lengths.to(device)
     with torch.inference_mode(lengths.is_inference()):
         lengths.data = lengths.to(device)

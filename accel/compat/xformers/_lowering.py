@@ -1,20 +1,18 @@
 """Turns a call in xformers' layouts into one of `accel.attention`, and its results back."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch
 from torch import Tensor
 
 import accel
-from accel._context import is_any_autocast_enabled
-from accel.compat.xformers._bias import AttentionBias, Axes, Keywords, Sequences
-from accel.compat.xformers._errors import FailedCheck
-from accel.compat.xformers._validate import Shape, validate
-from accel.compat.xformers.common import Context, Inputs
-from accel.op_builder import viewing
-from accel.op_builder.dispatch import View
+from accel._common.torch_state import is_any_autocast_enabled
+from accel.op_builder.attention.dispatch import FrontView
+from accel.op_builder.attention.op import attend_view
+from ._bias import AttentionBias, Axes, Keywords, Sequences
+from ._errors import FailedCheck
+from ._validate import Shape, validate
+from .common import Context, Inputs
 
 
 def attend(
@@ -46,8 +44,8 @@ def attend(
             q_shape[-1],
         )
     else:
-        view = View(_views, (q_axes, k_axes, shares_keys))
-        result, value_dim = viewing.attend(query, key, value, options, view), v_shape[-1]
+        view = FrontView(_views, (q_axes, k_axes, shares_keys))
+        result, value_dim = attend_view(query, key, value, options, view), v_shape[-1]
 
     out = result[0] if wants_lse else result
     if len(q_shape) != 4 or q_axes != q_shape[:2]:

@@ -1,15 +1,13 @@
 """xformers' forms of `accel.merge`, which differ in their order of axes."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 import accel
-from accel.compat.xformers._errors import FailedCheck
-from accel.compat.xformers._validate import check_output_dtype
+from ._errors import FailedCheck
+from ._validate import check_output_dtype
 
 Parts = Tensor | Sequence[Tensor]
 

@@ -9,17 +9,10 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from accel.compat.xformers._bias import (
-    Keywords,
-    Sequences,
-)
-from accel.compat.xformers._dense_masks import Causal, TopLeftCausal, Window
-from accel.compat.xformers._errors import FailedCheck
-from accel.compat.xformers._lengths import (
-    Device,
-    SeqLenInfo,
-    counts,
-)
+from ._bias import Keywords, Sequences
+from ._dense_masks import Causal, TopLeftCausal, Window
+from ._errors import FailedCheck
+from ._lengths import Device, SeqLenInfo, counts
 
 if TYPE_CHECKING:
     from typing_extensions import Self

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from accel._checks import FLOATS
-from accel.compat.xformers._bias import Sequences
-from accel.compat.xformers.attn_bias import _KNOWN_BIASES, LowerTriangularMaskWithTensorBias
+from accel._common.checks import FLOATS
+from ._bias import Sequences
+from .attn_bias import _KNOWN_BIASES, LowerTriangularMaskWithTensorBias
 
 if TYPE_CHECKING:
-    from accel.compat.xformers.common import Inputs
+    from .common import Inputs
 
 Shape = tuple[int, ...]
 

@@ -2,8 +2,8 @@
 meets the last key ("bottom right"). A window of w keeps a query's own key and the w - 1 before it.
 """
 
-from accel.compat.xformers._bias import AttentionBias
-from accel.compat.xformers._cache_masks import (
+from ._bias import AttentionBias
+from ._cache_masks import (
     BlockDiagonalCausalLocalAttentionPaddedKeysMask,
     BlockDiagonalCausalWithOffsetGappyKeysMask,
     BlockDiagonalCausalWithOffsetPaddedKeysMask,
@@ -15,17 +15,17 @@ from accel.compat.xformers._cache_masks import (
     PagedBlockDiagonalGappyKeysMask,
     PagedBlockDiagonalPaddedKeysMask,
 )
-from accel.compat.xformers._dense_masks import (
+from ._dense_masks import (
     LocalAttentionFromBottomRightMask,
     LowerTriangularFromBottomRightLocalAttentionMask,
     LowerTriangularFromBottomRightMask,
     LowerTriangularMask,
     LowerTriangularMaskWithTensorBias,
 )
-from accel.compat.xformers._lengths import GappySeqInfo as _GappySeqInfo  # noqa: F401
-from accel.compat.xformers._lengths import PaddedSeqLenInfo as _PaddedSeqLenInfo  # noqa: F401
-from accel.compat.xformers._lengths import SeqLenInfo as _SeqLenInfo  # noqa: F401
-from accel.compat.xformers._packed_masks import (
+from ._lengths import GappySeqInfo as _GappySeqInfo  # noqa: F401
+from ._lengths import PaddedSeqLenInfo as _PaddedSeqLenInfo  # noqa: F401
+from ._lengths import SeqLenInfo as _SeqLenInfo  # noqa: F401
+from ._packed_masks import (
     BlockDiagonalCausalFromBottomRightMask,
     BlockDiagonalCausalLocalAttentionFromBottomRightMask,
     BlockDiagonalCausalLocalAttentionMask,

@@ -1,7 +1,5 @@
 """The record of a call, and the base classes of an op."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -10,10 +8,11 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from accel._checks import FLOATS
-from accel.compat.xformers._bias import AttentionBias
-from accel.compat.xformers._validate import validate
-from accel.compat.xformers.attn_bias import _KNOWN_BIASES
+from accel._common.checks import FLOATS
+from accel._platform.vendors import GPU_TYPES
+from ._bias import AttentionBias
+from ._validate import validate
+from .attn_bias import _KNOWN_BIASES
 
 __all__ = ["AttentionFwOpBase", "AttentionOp", "AttentionOpBase", "Context", "Inputs"]
 
@@ -70,7 +69,7 @@ class AttentionOpBase:
     """What an op takes. The defaults are all that accel does, and a subclass may narrow them."""
 
     NAME: ClassVar[str]
-    SUPPORTED_DEVICES: ClassVar[Collection[str]] = {"cpu", "cuda", "xpu"}
+    SUPPORTED_DEVICES: ClassVar[Collection[str]] = {"cpu", *GPU_TYPES}
     SUPPORTED_DTYPES: ClassVar[Collection[torch.dtype]] = set(FLOATS)
     SUPPORTED_MAX_K: ClassVar[float] = math.inf
     SUPPORTED_MIN_K: ClassVar[int] = 1

@@ -10,14 +10,11 @@ from typing import ClassVar
 
 from torch import Tensor
 
-from accel.compat.xformers._bias import PagedKeys, Sequences
-from accel.compat.xformers._lowering import attend, check_packing
-from accel.compat.xformers._merge import (
-    merge_attentions_varargs,
-    merge_attentions_varargs_backward,
-)
-from accel.compat.xformers._merge import merge_into as merge_attentions
-from accel.compat.xformers.common import AttentionFwOpBase, Context, Inputs
+from ._bias import PagedKeys, Sequences
+from ._lowering import attend, check_packing
+from ._merge import merge_attentions_varargs, merge_attentions_varargs_backward
+from ._merge import merge_into as merge_attentions
+from .common import AttentionFwOpBase, Context, Inputs
 
 __all__ = [
     "FwOp",

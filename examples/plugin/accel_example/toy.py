@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import accel
-
 from . import toy_runtime  # noqa: F401  It adds the device type to torch.
 
 

@@ -1,0 +1,1 @@
+"""The `Accelerator` classes, and `get_accelerator`."""

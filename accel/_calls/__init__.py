@@ -1,0 +1,1 @@
+"""The arguments of each op as one record, and their validation."""

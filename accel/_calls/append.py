@@ -1,0 +1,134 @@
+"""One write of new tokens into a cache: its arguments, and their checks."""
+
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from accel._common.checks import FLOATS, INTEGERS, check_flag, check_shape, check_tensor
+from accel._quant.kv import Cache, QuantizedKV, data_of, parts_of
+from .validate import check_cache
+
+
+class AppendCall(NamedTuple):
+    """The arguments of `accel.append_kv`. A `kv_lens` that was given as an int is `start`."""
+
+    k_cache: Cache
+    v_cache: Cache | None
+    k: Tensor
+    v: Tensor | None
+    q: Tensor | None = None
+    kv_lens: Tensor | None = None
+    block_table: Tensor | None = None
+    cu_seqlens: Tensor | None = None
+    positions: Tensor | None = None
+    rotary_cos: Tensor | None = None
+    rotary_sin: Tensor | None = None
+    rotary_interleaved: bool = False
+    start: int = 0
+
+
+def append_tensors(call: AppendCall) -> tuple[Tensor | None, ...]:
+    """K's data and scales, then V's, then the other tensor fields."""
+    v_parts = (None, None) if call.v_cache is None else parts_of(call.v_cache)[:2]
+    others: Any = tuple(call)[2:-2]
+    return *parts_of(call.k_cache)[:2], *v_parts, *others
+
+
+def shares_scales(cache: Cache | None) -> bool:
+    return isinstance(cache, QuantizedKV) and cache._shares_scales
+
+
+def batch_of(call: AppendCall) -> int:
+    return call.k.shape[0] if call.cu_seqlens is None else call.cu_seqlens.shape[0] - 1
+
+
+def capacity_of(call: AppendCall) -> int:
+    """The slots that each sequence has."""
+    return call.k_cache.shape[1] * (1 if call.block_table is None else call.block_table.shape[1])
+
+
+def validate_append(call: AppendCall) -> None:
+    """Reads shapes and options, and never a tensor's values."""
+    k = check_tensor("k", call.k, FLOATS, call.k)
+    for name in ("kv_lens", "block_table", "cu_seqlens", "positions"):
+        if getattr(call, name) is not None:
+            check_tensor(name, getattr(call, name), INTEGERS, k)
+    labels = ["batch", "tokens"] if call.cu_seqlens is None else ["total_tokens"]
+    check_shape("k", k, *[(label, None) for label in (*labels, "kv_heads", "dim")])
+    tokens = [(label, k.shape[axis]) for axis, label in enumerate(labels)]
+    if call.cu_seqlens is not None and (call.cu_seqlens.dim() != 1 or not len(call.cu_seqlens)):
+        raise ValueError(
+            f"cu_seqlens: expected shape [batch + 1], got {list(call.cu_seqlens.shape)}"
+        )
+    batch = ("batch", batch_of(call))
+    if call.kv_lens is not None:
+        check_shape("kv_lens", call.kv_lens, batch)
+    if call.block_table is not None:
+        check_shape("block_table", call.block_table, batch, ("max_pages", None))
+
+    _check_caches(call, tokens)
+    _check_rotary(call, tokens)
+
+
+def _check_caches(call: AppendCall, tokens: list[tuple[str, int]]) -> None:
+    k, heads = call.k, ("kv_heads", call.k.shape[-2])
+    outer: list[tuple[str, int | None]] = [("pages", None), ("page_size", None)]
+    if call.block_table is None:
+        outer = [("batch", batch_of(call)), ("slots", None)]
+    _check_writable("k_cache", call.k_cache, k)
+    check_shape("k_cache", call.k_cache, *outer, heads, ("dim", k.shape[-1]))
+    if call.v is None and call.v_cache is None:
+        return
+    v = check_tensor("v", call.v, (k.dtype,), k)
+    check_shape("v", v, *tokens, heads, ("value_dim", None))
+    if call.v_cache is None:
+        raise TypeError("v_cache: expected a cache for v, got None")
+    _check_writable("v_cache", call.v_cache, k)
+    shared = [(label, call.k_cache.shape[axis]) for axis, (label, _) in enumerate(outer)]
+    check_shape("v_cache", call.v_cache, *shared, heads, ("value_dim", v.shape[-1]))
+
+
+def _check_writable(name: str, cache: Cache, k: Tensor) -> None:
+    check_cache(name, cache, k)
+    if shares_scales(cache):
+        raise ValueError(
+            f"{name}: this slice shares each token's scale with the rest of its head, which a "
+            "write would spoil. Append whole heads, or use a scale for each head"
+        )
+    data, scales, _ = parts_of(cache)
+    for part in (data,) if scales is None or scales.dim() == 1 else (data, scales):
+        pairs = zip(part.shape, part.stride(), strict=True)
+        if part.numel() and any(size > 1 and stride == 0 for size, stride in pairs):
+            raise ValueError(f"{name}: expected memory for every element, got an expanded view")
+
+
+def _check_rotary(call: AppendCall, tokens: list[tuple[str, int]]) -> None:
+    k = call.k
+    check_flag("rotary_interleaved", call.rotary_interleaved)
+    if call.rotary_cos is None and call.rotary_sin is None:
+        if call.q is not None or call.positions is not None or call.rotary_interleaved:
+            raise ValueError(
+                "q, positions, rotary_interleaved: these need rotary_cos and rotary_sin"
+            )
+        return
+    cos = check_tensor("rotary_cos", call.rotary_cos, FLOATS, k)
+    sin = check_tensor("rotary_sin", call.rotary_sin, (cos.dtype,), k)
+    if cos.dim() != 2 or cos.shape[0] == 0 or not 0 < 2 * cos.shape[1] <= k.shape[-1]:
+        raise ValueError(
+            f"rotary_cos: expected shape [positions, 1 to {k.shape[-1] // 2} pairs], "
+            f"got {list(cos.shape)}"
+        )
+    check_shape("rotary_sin", sin, ("positions", cos.shape[0]), ("pairs", cos.shape[1]))
+    if call.positions is not None:
+        check_shape("positions", call.positions, *tokens)
+    if call.q is not None:
+        check_tensor("q", call.q, (k.dtype,), k)
+        check_shape("q", call.q, *tokens, ("heads", None), ("dim", k.shape[-1]))
+
+
+def check_separate(call: AppendCall) -> None:
+    keys, values = data_of(call.k_cache), call.v_cache
+    if values is not None and keys.numel() and keys.data_ptr() == data_of(values).data_ptr():
+        raise ValueError(
+            "v_cache: expected memory of its own. Where V is part of K, give None for v_cache and v"
+        )

@@ -1,0 +1,101 @@
+"""One block-scaled product: its arguments, their checks, and their tensor-free summary."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from accel._common.checks import FLOATS, check_out_dtype, check_shape, check_tensor
+from accel._quant.formats import MX_BLOCK
+from accel._quant.mx import QuantizedMX, block_bytes
+
+
+class MatmulCall(NamedTuple):
+    """The arguments of `accel.scaled_matmul`, with each scaled factor in its parts."""
+
+    x: Tensor
+    x_scales: Tensor | None
+    w: Tensor
+    w_scales: Tensor
+    bias: Tensor | None
+    x_format: str | None
+    w_format: str
+    out_dtype: torch.dtype | None
+    backend: str | None
+
+
+def matmul_tensors(call: MatmulCall) -> tuple[Tensor | None, ...]:
+    return call.x, call.x_scales, call.w, call.w_scales, call.bias
+
+
+@dataclass(frozen=True)
+class MatmulSpec:
+    rows: tuple[int, ...]
+    """The leading axes of x."""
+    n: int
+    k: int
+    w_format: str
+    x_format: str | None
+    dtype: torch.dtype
+    """What the weights are rounded to: x's dtype, or if x is scaled, bfloat16."""
+    out_dtype: torch.dtype
+    bias_dtype: torch.dtype | None = None
+
+    @property
+    def m(self) -> int:
+        return math.prod(self.rows)
+
+    @property
+    def out_shape(self) -> tuple[int, ...]:
+        return *self.rows, self.n
+
+
+def as_matmul_call(
+    x: Tensor | QuantizedMX,
+    w: QuantizedMX,
+    bias: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    backend: str | None = None,
+) -> MatmulCall:
+    if not isinstance(w, QuantizedMX):
+        raise TypeError(f"w: expected a QuantizedMX, as from quantize_mx, got {type(w).__name__}")
+    others = w._format, out_dtype, backend
+    if isinstance(x, QuantizedMX):
+        return MatmulCall(x._data, x._scales, w._data, w._scales, bias, x._format, *others)
+    return MatmulCall(x, None, w._data, w._scales, bias, None, *others)
+
+
+def _check_parts(name: str, data: Tensor, scales: Tensor, format: str | None) -> None:
+    """A module's buffers can be cast or replaced after they were checked."""
+    check_tensor(f"{name}'s blocks", data, (torch.uint8,), data)
+    check_tensor(f"{name}'s scales", scales, (torch.uint8,), data)
+    *rows, width = data.shape
+    size = block_bytes(format)
+    if width % size or list(scales.shape) != [*rows, width // size]:
+        raise ValueError(f"{name}'s scales: expected one for each block, got {list(scales.shape)}")
+
+
+def validate_matmul(call: MatmulCall) -> MatmulSpec:
+    """Reads shapes and options, and never a tensor's values."""
+    if call.w.dim() != 2:
+        raise ValueError(f"w: expected 2 axes, [N, K], got {call.w.dim()}; index one expert's")
+    _check_parts("w", call.w, call.w_scales, call.w_format)
+    n, k = call.w.shape[0], call.w_scales.shape[1] * MX_BLOCK
+    is_scaled = call.x_scales is not None
+    x = check_tensor("x", call.x, (torch.uint8,) if is_scaled else FLOATS, call.w)
+    shape = list(x.shape)
+    if call.x_scales is not None:
+        _check_parts("x", x, call.x_scales, call.x_format)
+        shape[-1] = call.x_scales.shape[-1] * MX_BLOCK
+    if not shape or shape[-1] != k:
+        raise ValueError(f"x: expected shape [..., K={k}], got {shape}")
+    if call.bias is not None:
+        check_shape("bias", check_tensor("bias", call.bias, FLOATS, x), ("N", n))
+    check_out_dtype(call.out_dtype)
+    dtype = torch.bfloat16 if is_scaled else x.dtype
+    return MatmulSpec(
+        tuple(shape[:-1]), n, k, call.w_format, call.x_format, dtype, call.out_dtype or dtype,
+        None if call.bias is None else call.bias.dtype,
+    )  # fmt: skip

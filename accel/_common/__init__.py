@@ -1,0 +1,1 @@
+"""Helpers that know no op and no device."""

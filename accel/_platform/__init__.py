@@ -1,0 +1,1 @@
+"""Vendors, devices, plug-ins and environment variables."""

@@ -1,0 +1,87 @@
+"""Every environment variable that accel reads. An empty value counts as unset."""
+
+import os
+import re
+from collections.abc import Collection
+from pathlib import Path
+
+from .device import TARGETS, Device
+from .vendors import GPU_VENDORS, vendor_names
+
+BACKENDS = ("triton", "ipex", "sdpa", "reference")
+
+_ON, _OFF = ("1", "true", "on", "yes"), ("0", "false", "off", "no")
+
+# Two misses in os.environ would be a tenth of a call's time, so each call asks the dict behind it.
+_raw_environment = os.environ._data  # type: ignore[attr-defined]
+_BACKEND, _STRICT = map(os.environ.encodekey, ("ACCEL_BACKEND", "ACCEL_STRICT"))
+
+
+def _choice(variables: Collection[str], choices: Collection[str]) -> tuple[str, str] | None:
+    """The first of `variables` that is set, with its value."""
+    for variable in variables:
+        typed = os.environ.get(variable, "")
+        if value := typed.strip().lower():
+            if value not in choices:
+                raise ValueError(f"{variable}: expected one of {', '.join(choices)}, got {typed!r}")
+            return variable, value
+    return None
+
+
+def _flag(*variables: str) -> bool | None:
+    found = _choice(variables, _ON + _OFF)
+    return None if found is None else found[1] in _ON
+
+
+def accelerator() -> tuple[str, str] | None:
+    """The variable that overrides detection, and the accelerator that it names."""
+    variables = "ACCEL_ACCELERATOR", "DS_ACCELERATOR"
+    return _choice(variables, vendor_names()) if any(map(os.environ.get, variables)) else None
+
+
+def backend() -> str | None:
+    found = _choice(("ACCEL_BACKEND",), BACKENDS)
+    return found[1] if found else None
+
+
+def strict() -> bool:
+    return bool(_flag("ACCEL_STRICT"))
+
+
+def dispatch_settings() -> tuple[object, object]:
+    """The variables that steer dispatch, unparsed, so that a cached plan notices a change."""
+    return _raw_environment.get(_BACKEND), _raw_environment.get(_STRICT)
+
+
+def build_wish(*build_vars: str) -> bool | None:
+    """Whether an op is to be compiled ahead of use, or None if no variable says."""
+    return _flag(*build_vars, "ACCEL_BUILD_OPS", "DS_BUILD_OPS")
+
+
+def interpreting() -> bool:
+    """Whether Triton will interpret its kernels. The spellings are Triton's own."""
+    return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
+
+
+def targets() -> list[Device]:
+    return parse_targets(os.environ.get("ACCEL_TARGETS", ""), "ACCEL_TARGETS")
+
+
+def parse_targets(text: str, origin: str) -> list[Device]:
+    """Reads a list such as "sm90;gfx942", "8.0 9.0+PTX" or "sm_90a, gfx90a:xnack-"."""
+    found = {}
+    for typed in re.findall(r"[^\s,;]+", text):
+        arch = typed.lower().partition(":")[0]
+        for vendor in GPU_VENDORS.values():
+            arch = vendor.canonical_arch(arch)
+        if arch not in TARGETS:
+            raise ValueError(f"{origin}: expected any of {', '.join(TARGETS)}, got {typed!r}")
+        found[arch] = TARGETS[arch]
+    return list(found.values())
+
+
+def tuning_dir() -> Path:
+    """Where the user's tuning tables are. It need not exist."""
+    default = os.path.join(os.environ.get("XDG_CONFIG_HOME") or "~/.config", "accel", "tuning")
+    # Unlike Path.expanduser, this does not raise for a user who has no home.
+    return Path(os.path.expanduser(os.environ.get("ACCEL_TUNING_DIR") or default))

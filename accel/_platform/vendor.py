@@ -1,0 +1,71 @@
+"""What accel must know of a vendor. Other code asks for a capability, never for a name."""
+
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
+
+Options = tuple[tuple[str, int | str | bool], ...]
+"""The options of a tuning row, as (name, value) pairs."""
+
+
+class Chip(NamedTuple):
+    compute_units: int
+    warp_size: int
+    shared_memory: int
+
+
+class Capabilities(NamedTuple):
+    """What one architecture can do. The defaults are the cautious ones."""
+
+    why_no_triton: str | None = None
+    compute_capability: tuple[int, int] = (0, 0)
+    fp8: str | None = None
+    """The e4m3 encoding that the hardware converts natively."""
+    has_bf16: bool = True
+    has_ptx: bool = False
+    has_cudnn: bool = False
+    has_async_copy: bool = False
+    """Whether Triton's pipeline loads tiles ahead into shared memory without using registers."""
+    has_tma: bool = False
+    keeps_subnormals: bool = False
+    """Whether the matrix units are known to keep subnormal fp16 operands."""
+    scaled_mma: tuple[str, str] | None = None
+    """The compiler stage and the pattern of a matrix instruction that takes block scales."""
+    likely_options: tuple[Options, ...] = ((),)
+    """The sets of options that the tuner tries, the likeliest first."""
+
+
+class Vendor:
+    """A GPU vendor overrides what differs. Devices of any other kind get these defaults."""
+
+    name = device_type = "cpu"
+    runtime = ""
+    """The attribute of `torch.version` that is set in this vendor's builds."""
+    communication_backend: str | None = None
+    visibility_variable: str | None = None
+    graph_class: str | None = None
+    has_ipex = False
+    targets: Mapping[str, Chip] = {}
+    """One card of each architecture, for compiling where there is no GPU."""
+    compiler_options: Mapping[str, Collection[Any]] = {}
+    """The options that a tuning row may pass to Triton's compiler, with their values."""
+    kernel_flags: Collection[str] = ()
+    """The kernels' own on-off options that only this vendor's rows may hold."""
+
+    def is_torch_build(self) -> bool:
+        """Whether this build of torch means this vendor by `device_type`."""
+        return True
+
+    def probe(self, properties: Any) -> tuple[str, Chip]:
+        """A card's architecture and size, from `get_device_properties`."""
+        raise NotImplementedError
+
+    def capabilities(self, arch: str) -> Capabilities:
+        return Capabilities()
+
+    def canonical_arch(self, typed: str) -> str:
+        """The key of `targets` that a user's lower-case spelling stands for."""
+        return typed
+
+    def triton_target(self, arch: str) -> tuple[str, int | str] | None:
+        """Triton's backend and architecture, or None if compiling needs the card itself."""
+        return None

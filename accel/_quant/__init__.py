@@ -1,0 +1,1 @@
+"""The quantised formats, and the classes that hold tensors in them."""

@@ -1,0 +1,348 @@
+"""A quantised cache: its codes, its scales, and what makes it stand in for a tensor."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from accel._common.checks import (
+    check_number,
+    check_saved_version,
+    check_shape,
+    check_tensor,
+    one_of,
+)
+from accel._common.torch_state import register_container
+from . import codec
+from .formats import (
+    FORMATS,
+    FP8_FORMATS,
+    PER_HEAD,
+    SCALE_KINDS,
+    TYPED_FORMATS,
+    UNSCALED,
+    Encoding,
+    Format,
+    check_groups,
+    check_head_size,
+    find_format,
+    scales_per_group,
+)
+
+SAVED_VERSION = 1
+
+
+class QuantizedKV:
+    """Keys or values as codes and scales. It stands wherever `k` or `v` does.
+
+    `accel.quantize_kv` and `accel.empty_kv` make one. The constructor wraps tensors that you
+    already hold, without copying them.
+
+    Args:
+        data: the codes, `[..., heads, dim]`, or `[..., heads, dim / 2]` bytes for 4-bit formats.
+        scales: for fp8 and int8, a number or an fp32 tensor with one element, one for each head,
+            or one for each token and head. The manual has the layouts of the other formats.
+        format: needed only if `data` is uint8.
+    """
+
+    __module__ = "accel"  # Saved files name the class, so the name must outlast this module's.
+
+    def __init__(
+        self, data: Tensor, scales: Tensor | float | None = None, format: str | None = None
+    ) -> None:
+        found = _named_format(data, format)
+        self._data = data if data.dtype == found.dtype else data.view(found.dtype)
+        self._format = found.name
+        # True for a slice of a head whose per-token scale also serves the rest of the head.
+        self._shares_scales = False
+        self._scales = _checked_scales(scales, self._data, found)
+        check_head_size("data", found, self.shape[-1], self.groups)
+
+    @staticmethod
+    def from_xformers(
+        packed: Tensor, format: str, *, groups: int = 1, scale_shift: Tensor | None = None
+    ) -> QuantizedKV:
+        """Reads xformers' int32 rows in place: "int4", or "fp8" with their `scale_shift` words.
+
+        xformers on ROCm writes "fp8_e4m3fnuz".
+        """
+        check_tensor("packed", packed, (torch.int32,), packed)
+        if packed.dim() < 2 or packed.stride(-1) != 1:
+            raise ValueError("packed: expected [..., heads, words] with adjacent words")
+        found = find_format(format)
+        if torch.float16 not in found.scale_dtypes:
+            raise ValueError(f"format: expected int4, fp8 or fp8_e4m3fnuz, got {format!r}")
+        check_groups(found, groups)
+        if found.bits == 4:
+            if scale_shift is not None:
+                raise ValueError("scale_shift: expected None for int4, whose rows hold their own")
+            words, packed = packed[..., :groups], packed[..., groups:]
+        else:
+            scale_shift = check_tensor("scale_shift", scale_shift, (torch.int32,), packed)
+            check_shape("scale_shift", scale_shift, *(("packed's", n) for n in packed.shape[:-1]))
+            words = scale_shift[..., None]
+        return QuantizedKV(packed.view(torch.uint8), words.view(torch.float16), format)
+
+    @property
+    def data(self) -> Tensor:
+        return self._data
+
+    @property
+    def scales(self) -> Tensor | None:
+        """`[heads]`, or `[..., heads, n]` if each token has its own."""
+        return self._scales
+
+    @property
+    def format(self) -> str:
+        return self._format
+
+    @property
+    def groups(self) -> int:
+        """How many scales each token has for each head."""
+        if self._scales is None or self._scales.dim() == 1:
+            return 1
+        return self._scales.shape[-1] // scales_per_group(self._scales.dtype)
+
+    @property
+    def shape(self) -> torch.Size:
+        """That of the dequantised tensor."""
+        *outer, row = self._data.shape
+        return torch.Size([*outer, row * FORMATS[self._format].per_byte])
+
+    @property
+    def device(self) -> torch.device:
+        return self._data.device
+
+    @property
+    def nbytes(self) -> int:
+        return self._data.nbytes + (0 if self._scales is None else self._scales.nbytes)
+
+    def dim(self) -> int:
+        return self._data.dim()
+
+    def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point or dtype.itemsize < 2:
+            raise TypeError(f"dtype: expected a float of 16 bits or more, got {dtype}")
+        return codec.decode(self._data, self._scales, _encoding(self), dtype)
+
+    def to(self, device: torch.device | str | int, *, non_blocking: bool = False) -> QuantizedKV:
+        if isinstance(device, torch.dtype):
+            raise TypeError(f"device: expected a device, got {device}; use dequantize({device})")
+        data = self._data.to(device, non_blocking=non_blocking)
+        if data is self._data:
+            return self
+        scales = (
+            None if self._scales is None else self._scales.to(device, non_blocking=non_blocking)
+        )
+        return assemble(data, scales, self._format)
+
+    def clone(self) -> QuantizedKV:
+        scales = None if self._scales is None else self._scales.clone()
+        return assemble(self._data.clone(), scales, self._format)
+
+    def __copy__(self) -> QuantizedKV:
+        return assemble(self._data, self._scales, self._format, self._shares_scales)
+
+    def __len__(self) -> int:
+        return len(self._data)
+
+    def __getitem__(self, index: Any) -> QuantizedKV:
+        """Any index on the leading axes, and slices on the heads and on their elements."""
+        *outer, heads, elements = _spelt_out(index, self.dim())
+        codes, columns = self._columns(elements)
+        data, scales, index = self._data, self._scales, (*outer, heads, codes)
+        if any(isinstance(x, (Tensor, list)) for x in outer):  # Few of torch's kernels take fp8.
+            data = data.view(torch.uint8)[index].view(data.dtype)
+        else:
+            data = data[index]
+        if scales is not None:
+            scales = scales[heads] if scales.dim() == 1 else scales[(*outer, heads, columns)]
+        is_cut = data.shape[-1] != self._data.shape[-1] and self.groups == 1
+        shares_scales = self._shares_scales or (is_cut and _encoding(self).per_token)
+        return assemble(data, scales, self._format, shares_scales)
+
+    def _columns(self, elements: slice) -> tuple[slice, slice]:
+        """The bytes and the scales that hold a run of a head's elements."""
+        if elements == slice(None):
+            return elements, elements
+        dim, groups, format = self.shape[-1], self.groups, FORMATS[self._format]
+        start, stop = _position(elements.start, 0, dim), _position(elements.stop, dim, dim)
+        unit = dim // groups if groups > 1 or format.group_size else format.per_byte
+        if elements.step not in (None, 1) or start % unit or stop % unit:
+            raise IndexError(f"index: expected whole runs of {unit} elements, got {elements}")
+        kept = (stop - start) // unit if groups > 1 else 1
+        if not format.group_size and kept not in format.group_counts:
+            raise IndexError(f"index: expected {one_of(format.group_counts)} groups, got {kept}")
+        check_head_size("index", format, stop - start, kept)
+        codes = slice(start // format.per_byte, stop // format.per_byte)
+        if self._scales is None or groups == 1:
+            return codes, slice(None)
+        width = self._scales.shape[-1] // groups
+        return codes, slice(start // unit * width, stop // unit * width)
+
+    def __repr__(self) -> str:
+        return (
+            f"QuantizedKV({self._format}, shape={list(self.shape)}, groups={self.groups}, "
+            f"scales={_encoding(self).scales}, device={self.device})"
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        data, scales = self._data, self._scales
+        if data.dtype in FP8_FORMATS:  # Plain pickle cannot load torch's fp8 tensors.
+            data = data.view(torch.uint8)
+        if scales is not None and scales.untyped_storage() is data.untyped_storage():
+            data, scales = data.clone(), scales.clone()  # Torch saves a storage as one dtype only.
+        state = {"version": SAVED_VERSION, "format": self._format, "data": data, "scales": scales}
+        return state | {"shares_scales": self._shares_scales}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        check_saved_version("QuantizedKV", state.get("version"), SAVED_VERSION)
+        QuantizedKV.__init__(self, state["data"], state["scales"], state["format"])
+        self._shares_scales = bool(state["shares_scales"])
+
+
+Cache = Tensor | QuantizedKV
+
+
+def assemble(
+    data: Tensor, scales: Tensor | None, format: str, shares_scales: bool = False
+) -> QuantizedKV:
+    """From parts that are known to be valid."""
+    cache = object.__new__(QuantizedKV)
+    cache._data, cache._scales, cache._format = data, scales, format
+    cache._shares_scales = shares_scales
+    return cache
+
+
+def parts_of(cache: Cache) -> tuple[Tensor, Tensor | None, str | None]:
+    """The data, scales and format. `from_parts` is the inverse."""
+    if isinstance(cache, QuantizedKV):
+        return cache._data, cache._scales, cache._format
+    return cache, None, None
+
+
+def data_of(cache: Cache) -> Tensor:
+    return cache._data if isinstance(cache, QuantizedKV) else cache
+
+
+def format_of(cache: Cache | None) -> str | None:
+    return cache._format if isinstance(cache, QuantizedKV) else None
+
+
+def from_parts(data: Tensor, scales: Tensor | None, format: str | None) -> Cache:
+    return data if format is None else assemble(data, scales, format)
+
+
+def normalised(cache: Cache) -> Cache:
+    """A bare fp8 tensor is a quantised cache with no scales."""
+    if isinstance(cache, Tensor) and cache.dtype in FP8_FORMATS:
+        return assemble(cache, None, FP8_FORMATS[cache.dtype])
+    return cache
+
+
+def encoding_of(cache: Cache) -> Encoding | None:
+    cache = normalised(cache)
+    return _encoding(cache) if isinstance(cache, QuantizedKV) else None
+
+
+def rearranged(cache: Cache, change: Callable[..., Tensor], *arguments: Any) -> Cache:
+    """Applies a function that only moves or zeroes tokens, to codes and scales alike.
+
+    torch.compile keeps a slice symbolic as one of the `arguments`, but not in a closure.
+    """
+    cache = normalised(cache)
+    if isinstance(cache, Tensor):
+        return change(cache, *arguments)
+    data, scales = cache._data, cache._scales
+    if scales is not None and scales.dim() > 1:
+        scales = change(scales, *arguments)
+    # Few of torch's kernels take fp8.
+    return assemble(
+        change(data.view(torch.uint8), *arguments).view(data.dtype), scales, cache._format
+    )
+
+
+def _encoding(cache: QuantizedKV) -> Encoding:
+    scales = cache._scales
+    if scales is None:
+        return Encoding(cache._format, UNSCALED)
+    kind = PER_HEAD if scales.dim() == 1 else SCALE_KINDS[scales.dtype]
+    return Encoding(cache._format, kind, cache.groups)
+
+
+def _named_format(data: Tensor, name: str | None) -> Format:
+    if isinstance(data, Tensor) and data.dtype.is_floating_point and data.dtype.itemsize > 1:
+        raise TypeError(
+            f"data: expected codes, got {data.dtype}. An unquantised cache takes no scales; "
+            "accel.quantize_kv quantises one"
+        )
+    check_tensor("data", data, (*TYPED_FORMATS, torch.uint8), data)
+    if data.dim() < 2:
+        raise ValueError(f"data: expected shape [..., heads, dim], got {list(data.shape)}")
+    if name is None:
+        if data.dtype == torch.uint8:
+            raise ValueError(f"format: raw bytes need one of {', '.join(FORMATS)}, got None")
+        name = TYPED_FORMATS[data.dtype]
+    format = find_format(name)
+    if data.dtype not in (format.dtype, torch.uint8):
+        raise TypeError(f"data: expected dtype {format.dtype} for {name}, got {data.dtype}")
+    return format
+
+
+def _checked_scales(scales: Tensor | float | None, data: Tensor, format: Format) -> Tensor | None:
+    if torch.float32 in format.scale_dtypes and not isinstance(scales, Tensor):
+        if scales is None:
+            return None
+        check_number("scales", scales)
+        if not torch.finfo(torch.float32).tiny <= scales < torch.finfo(torch.float32).max:
+            raise ValueError(
+                f"scales: expected a positive, finite number in fp32's range, got {scales}"
+            )
+        return data.new_full(data.shape[-2:-1], scales, dtype=torch.float32)
+
+    scales = check_tensor("scales", scales, format.scale_dtypes, data)
+    rows = list(data.shape[:-1])
+    if scales.dtype == torch.float32:
+        if scales.dim() <= 1 and scales.numel() in (1, rows[-1]):
+            return scales.expand(rows[-1])
+        if list(scales.shape) == rows:
+            return scales[..., None]
+        widths, others = [1], f"[], [heads={rows[-1]}], {rows} or "
+    elif format.group_size:
+        dim = format.per_byte * data.shape[-1]
+        check_head_size("data", format, dim, 1)
+        widths, others = [dim // format.group_size], ""
+    else:
+        widths, others = [2 * n for n in format.group_counts], ""
+    if list(scales.shape[:-1]) != rows or scales.shape[-1] not in widths:
+        shapes = " or ".join([str([*rows, width]) for width in widths])
+        raise ValueError(
+            f"scales: expected shape {others}{shapes} in {scales.dtype}, got {list(scales.shape)}"
+        )
+    return scales
+
+
+def _position(given: int | None, default: int, size: int) -> int:
+    """As `slice.indices` finds it, which torch 2.8 cannot trace."""
+    return default if given is None else min(max(given + size if given < 0 else given, 0), size)
+
+
+def _spelt_out(index: Any, rank: int) -> list[Any]:
+    """The index with an entry for every axis, of which the last two must be slices."""
+    entries = list(index) if isinstance(index, tuple) else [index]
+    used = sum(
+        x.dim() if isinstance(x, Tensor) and x.dtype == torch.bool else 1
+        for x in entries
+        if x is not None and x is not ...
+    )
+    gaps = [position for position, x in enumerate(entries) if x is ...] or [len(entries)]
+    entries = [*entries[: gaps[0]], *[slice(None)] * (rank - used), *entries[gaps[0] + 1 :]]
+    if used > rank or len(gaps) > 1 or not all(isinstance(x, slice) for x in entries[-2:]):
+        raise IndexError(f"index: expected at most {rank} axes, with slices on the last two")
+    return entries
+
+
+register_container(QuantizedKV, assemble, ("_format", "_shares_scales"))

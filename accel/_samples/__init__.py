@@ -1,0 +1,1 @@
+"""Synthetic calls, with which kernels are built ahead, checked and tuned."""

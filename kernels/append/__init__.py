@@ -1,0 +1,1 @@
+"""The kernel that writes new tokens into a cache."""

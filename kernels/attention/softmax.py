@@ -1,0 +1,85 @@
+"""The online softmax, as a state that tiles of keys and other states fold into."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+
+
+class State(NamedTuple):
+    """Attention over the keys seen so far: the output is `acc / row_sum`.
+
+    `row_max` and `row_sum` stay apart, and in natural units, until the end. A bias of `finfo.min`
+    would swallow log(row_sum) in an LSE, and overflow in base 2.
+    """
+
+    row_max: Any
+    row_sum: Any
+    acc: Any
+
+
+@triton.jit
+def exp(x: tl.tensor) -> tl.tensor:
+    return tl.exp2(x * LOG2_E)  # tl.exp spends three more instructions on subnormals.
+
+
+@triton.jit
+def empty_state(ROWS: tl.constexpr, WIDTH: tl.constexpr) -> State:
+    row_max = tl.full([ROWS], float("-inf"), tl.float32)
+    return State(row_max, tl.zeros([ROWS], tl.float32), tl.zeros([ROWS, WIDTH], tl.float32))
+
+
+@triton.jit
+def update_max(old: tl.tensor, candidate: tl.tensor) -> Any:
+    """The new peak, the same made safe to subtract, and the factor that rescales the old sums."""
+    row_max = tl.maximum(old, candidate)
+    safe_max = tl.where(row_max == float("-inf"), 0.0, row_max)
+    return row_max, safe_max, exp(old - safe_max)
+
+
+@triton.jit
+def begin_tiles(ROWS: tl.constexpr, KEYS: tl.constexpr, WIDTH: tl.constexpr) -> State:
+    """Until `end_tiles`, `row_sum` has a column for each key, so that warps need not share it."""
+    state = empty_state(ROWS, WIDTH)
+    return State(state.row_max, tl.zeros([ROWS, KEYS], tl.float32), state.acc)
+
+
+@triton.jit
+def fold_tile(state: State, scores: tl.tensor, v: tl.tensor) -> State:
+    row_max, safe_max, rescale = update_max(state.row_max, tl.max(scores, 1))
+    weights = exp(scores - safe_max[:, None])
+    acc = tl.dot(weights.to(v.dtype), v, state.acc * rescale[:, None], input_precision="ieee")
+    return State(row_max, state.row_sum * rescale[:, None] + weights, acc)
+
+
+@triton.jit
+def end_tiles(state: State) -> State:
+    return State(state.row_max, tl.sum(state.row_sum, 1), state.acc)
+
+
+@triton.jit
+def fold_states(state: State, others: State) -> State:
+    """Folds in states that are stacked along axis 1."""
+    row_max, safe_max, rescale = update_max(state.row_max, tl.max(others.row_max, 1))
+    weights = exp(others.row_max - safe_max[:, None])
+    row_sum = state.row_sum * rescale + tl.sum(others.row_sum * weights, 1)
+    acc = state.acc * rescale[:, None] + tl.sum(others.acc * weights[:, :, None], 1)
+    return State(row_max, row_sum, acc)
+
+
+@triton.jit
+def fold_sink(state: State, logit: tl.tensor) -> State:
+    """Folds in one more score for each row, whose value is zero."""
+    row_max, safe_max, rescale = update_max(state.row_max, logit)
+    return State(
+        row_max, state.row_sum * rescale + exp(logit - safe_max), state.acc * rescale[:, None]
+    )
+
+
+@triton.jit
+def normalise(state: State) -> Any:
+    """The output and the LSE: 0 and -inf for a row that saw no key."""
+    inverse = tl.where(state.row_sum == 0.0, 0.0, 1.0 / state.row_sum)
+    return state.acc * inverse[:, None], state.row_max + tl.log(state.row_sum)

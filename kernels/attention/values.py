@@ -1,0 +1,95 @@
+"""Folds a tile's scores and quantised values into the online softmax."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from ..common.memory import Place
+from ..quant.decode import join_planes, operand
+from .addressing import load_words
+from .arguments import Args
+from .scales import head_scale, is_own_group, sum_copies, token_scales
+from .softmax import State, exp, update_max
+
+_HEADROOM = tl.constexpr(2.0**14)
+_LEAST_TOP = tl.constexpr(2.0**-110)  # _HEADROOM over this is finite.
+
+
+class Sums(NamedTuple):
+    """A `State` whose `acc` is `planes * top / _HEADROOM + shift`.
+
+    A weight times a scale may be far outside fp16's range, so it is divided by `top`, the largest
+    so far.
+    """
+
+    row_max: Any
+    row_sum: Any
+    planes: Any
+    top: Any
+    shift: Any
+
+
+@triton.jit
+def load_values(args: Args, place: Place, is_new: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    S: tl.constexpr = C.v
+    # An infinite code that was read again would meet a weight of 0.
+    wanted = is_new[:, None] if S.has_infinity else None
+    return load_words(args.ptr.v, args.stride.v, place, 0, S.block, S, wanted)
+
+
+@triton.jit
+def begin_codes(C: tl.constexpr) -> Sums:
+    S: tl.constexpr = C.v
+    planes = ()
+    for _ in tl.static_range(len(S.decoders)):
+        planes += (tl.full([C.block_m, S.block // S.planes], 0.0, tl.float32),)
+    zero = tl.full([C.block_m], 0.0, tl.float32)
+    return Sums(zero - float("inf"), zero, planes, zero if S.per_token else zero + 1.0, zero)
+
+
+@triton.jit
+def fold_codes(
+    args: Args, sums: Sums, scores: tl.tensor, words: tl.tensor, place: Place, C: tl.constexpr
+) -> Sums:
+    S: tl.constexpr = C.v
+    row_max, safe_max, rescale = update_max(sums.row_max, tl.max(scores, 1))
+    weights = exp(scores - safe_max[:, None])
+    row_sum, top, shift = sums.row_sum * rescale + tl.sum(weights, 1), sums.top, sums.shift
+    if S.per_token:
+        scale, key_shift = token_scales(args.ptr.v_scales, args.stride.v_scales, place, S, C)
+        if S.has_shift:
+            shift = shift * rescale + tl.sum(weights * key_shift, 1)
+        weights, rescale = weights * scale, rescale * top
+        top = tl.maximum(tl.maximum(rescale, tl.max(tl.abs(weights), 1)), _LEAST_TOP)
+        inverse = _HEADROOM / top
+        weights, rescale = weights * inverse[:, None], rescale * inverse * (1 / _HEADROOM)
+    else:
+        weights *= _HEADROOM
+
+    planes = ()
+    for plane in tl.static_range(len(sums.planes)):
+        v, acc = operand(words, plane, S), sums.planes[plane] * rescale[:, None]
+        planes += (tl.dot(weights.to(v.dtype), v, acc, input_precision="ieee"),)
+    return Sums(row_max, row_sum, planes, top, shift)
+
+
+@triton.jit
+def end_codes(args: Args, sums: Sums, kv_head: tl.tensor, C: tl.constexpr) -> State:
+    S: tl.constexpr = C.v
+    top = sums.top * head_scale(args.ptr.v_scales, args.stride.v_scales, kv_head, S)
+    planes = ()
+    for plane in tl.static_range(len(sums.planes)):
+        codes = sums.planes[plane] * (S.decoders[plane].unit / _HEADROOM)
+        planes += (codes * top[:, None] + sums.shift[:, None],)
+    return State(sums.row_max, sums.row_sum, join_planes(planes))
+
+
+@triton.jit
+def join_copies(state: State, C: tl.constexpr) -> State:
+    """Takes each group of the output from its own copy. All have the same peak and total."""
+    S: tl.constexpr = C.v
+    acc = sum_copies(tl.where(is_own_group(S.block, 0, S, C), state.acc, 0.0), C)
+    row_max = tl.max(tl.reshape(state.row_max, [C.copies, C.block_m // C.copies]), 0)
+    row_sum = tl.max(tl.reshape(state.row_sum, [C.copies, C.block_m // C.copies]), 0)
+    return State(row_max, row_sum, acc)

@@ -1,0 +1,1 @@
+"""Every op in plain torch. Nothing here imports Triton."""

@@ -1,0 +1,109 @@
+"""A block of attention through torch's fused kernels.
+
+The query heads that share a KV head are folded into the query length, so the cache is read once.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
+
+from accel._calls.attention import Result
+from . import reference
+from .blocks import Block, accumulator, softmax_with_lse
+
+Fused = Callable[[Tensor, Tensor, Tensor, Tensor | None, Block], Result]
+
+# cuDNN takes tens of milliseconds to plan each new shape, and a decode step's shape is always new.
+_WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+# That choice is the whole process's, and two threads could restore each other's for good.
+_choosing_backends = threading.RLock()
+# Swallows any score, as finfo.min does, but survives the GPU kernels' change to base 2.
+_LOWEST_BIAS = -1e38
+
+
+def _torch_fused(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, block: Block) -> Result:
+    def attend() -> Result:
+        return scaled_dot_product_attention(q, k, v, mask, block.dropout_p, scale=block.scale), None
+
+    if not q.is_cuda:
+        return attend()
+    lock = contextlib.nullcontext() if torch.compiler.is_compiling() else _choosing_backends
+    with lock, sdpa_kernel(_WITHOUT_CUDNN):
+        return attend()
+
+
+def _cpu_fused(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, block: Block) -> Result:
+    fused = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+    return fused(q, k, v, attn_mask=mask, scale=block.scale)
+
+
+def attend(block: Block) -> Result:
+    """For blocks that need no soft cap, sink or LSE."""
+    return _attend(block, _torch_fused)
+
+
+def attend_with_lse(block: Block, fused: Fused = _cpu_fused) -> Result:
+    """For CPU blocks with no soft cap, dropout or gradient, and one head size."""
+    out, lse = _attend(block, fused)
+    if block.sinks is None or lse is None or block.k.shape[2] == 0:
+        return out, lse  # Without keys, the reference has added the sinks.
+    logits = torch.stack(torch.broadcast_tensors(lse, block.sinks[..., 0].to(lse.dtype)))
+    weights, lse = softmax_with_lse(logits, 0)
+    return out * weights[0, ..., None], lse
+
+
+def _attend(block: Block, fused: Fused) -> Result:
+    if block.k.shape[2] == 0 or block.q.shape[3] == 0:
+        return reference.attend(block)
+    rows = block.q.shape[2:4]
+    dtype = block.q.dtype
+    if block.addend is not None and block.addend.dtype != dtype:
+        dtype = accumulator(dtype)  # The mask must have q's dtype, and must not be rounded.
+    q, k, v = (_fusable(x.to(dtype)) for x in (block.q.flatten(2, 3), block.k, block.v))
+    mask, is_empty = _mask(block, dtype)
+    out, lse = fused(q, k, v, mask, block)
+    if is_empty is not None:
+        out = out.masked_fill(is_empty, 0)
+        lse = None if lse is None else lse.masked_fill(is_empty[..., 0], -torch.inf)
+    return out.unflatten(2, rows), None if lse is None else lse.unflatten(2, rows)
+
+
+def _fusable(x: Tensor) -> Tensor:
+    """Fused kernels assume adjacent elements, and on a GPU aligned rows, without checking."""
+    may_pass = x.is_cpu or torch.compiler.is_compiling() or is_aligned(x)
+    return x if has_rows(x) and may_pass else x.clone(memory_format=torch.contiguous_format)
+
+
+def has_rows(x: Tensor) -> bool:
+    """Whether the last axis alone has stride 1. Fused kernels lay results out like their inputs."""
+    outer = zip(x.shape[:-1], x.stride()[:-1], strict=True)
+    return x.stride(-1) == 1 and all(size == 1 or stride != 1 for size, stride in outer)
+
+
+def is_aligned(x: Tensor) -> bool:
+    return all(n * x.element_size() % 16 == 0 for n in (x.storage_offset(), *x.stride()[:-1]))
+
+
+def _mask(block: Block, dtype: torch.dtype) -> tuple[Tensor | None, Tensor | None]:
+    """A folded additive mask, and the rows that see no key, which it leaves open to avoid NaN."""
+    if block.addend is None and block.keep is None:
+        return None, None
+    mask = block.q.new_zeros((), dtype=dtype)
+    if block.addend is not None:
+        mask = block.addend.to(dtype)
+        if dtype != torch.float16 and not mask.is_cpu:
+            mask = torch.where(mask.isinf(), mask, mask.clamp(min=_LOWEST_BIAS))
+    if block.keep is not None:
+        mask = torch.where(block.keep, mask, -torch.inf)
+    if mask.shape[2] > 1 or mask.shape[3] > 1:
+        mask = mask.expand(-1, -1, *block.q.shape[2:4], -1)
+    mask = mask.flatten(2, 3)
+    is_empty = (mask == -torch.inf).all(-1, keepdim=True)
+    return mask.masked_fill(is_empty, 0), is_empty

@@ -1,0 +1,1 @@
+"""FlashAttention, for prefill and training."""

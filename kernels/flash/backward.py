@@ -1,0 +1,234 @@
+"""FlashAttention-2's backward pass, as one kernel for the queries and one for the keys and values.
+
+Each gradient has one writer, so its sum has a fixed order. The price is forming the weights twice.
+With `delta = sum(dO * O) - dLSE` for each row, the scores' gradient is P * (dO V' - delta).
+"""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from ..attention.addressing import (
+    Rows,
+    SeqInfo,
+    find_keys,
+    load_sequence,
+    lse_offsets,
+    out_offsets,
+    outer_of,
+    query_place,
+    rows_from,
+    tile_rows,
+)
+from ..attention.arguments import Args, Sizes, Terms
+from ..attention.scores import bias_offsets, by_row, cap_slope, masked_scores, visible_keys
+from ..attention.softmax import LOG2_E, exp
+from ..common.memory import load_heads, load_tile, store_tile
+from .arguments import FlashGrid, FlashPointers, FlashStrides
+from .dropout import dropped
+from .reads import Pair, open_keys, open_rows, read_keys, read_rows
+from .tiles import (
+    Span,
+    find_queries,
+    find_tile,
+    has_edges,
+    keys_of_rows,
+    rows_of_keys,
+    tile_at,
+    walk,
+)
+
+
+@triton.jit
+def _row_terms(
+    args: Args, seq: SeqInfo, kv_head: tl.tensor, first: tl.tensor, C: tl.constexpr
+) -> tl.tensor:
+    """Each row's LSE and delta lie together, in the order of the rows: one copy loads a tile's."""
+    token = (outer_of(args, seq) * args.size.kv_heads + kv_head) * args.size.queries + seq.q_start
+    within = 2 * tl.arange(0, C.block_m)[:, None] + tl.arange(0, 2)[None, :]
+    return args.ptr.row_terms + 2 * (token * C.group + first) + within
+
+
+@triton.jit
+def _differentiate(
+    args: Args,
+    seq: SeqInfo,
+    rows: Rows,
+    keys: tl.tensor,
+    end: tl.tensor,
+    product: tl.tensor,
+    d_weights: tl.tensor,
+    lse: tl.tensor,
+    delta: tl.tensor,
+    IS_EDGE: tl.constexpr,
+    KEYS_FIRST: tl.constexpr,
+    C: tl.constexpr,
+) -> Any:
+    """A tile's weights after dropout, its scores' gradient, and that before the soft cap.
+
+    If the scale is deferred, `lse` is in base 2.
+    """
+    if not C.defers_scale:
+        product *= args.term.scale
+    scores = masked_scores(args, seq, rows, keys, end, product, IS_EDGE, KEYS_FIRST)
+    if C.defers_scale:
+        weights = tl.exp2(scores * (args.term.scale * LOG2_E) - by_row(lse, KEYS_FIRST))
+    else:
+        weights = exp(scores - by_row(lse, KEYS_FIRST))
+    d_weights = dropped(args, seq, rows, keys, d_weights, KEYS_FIRST)
+    d_scores = weights * (d_weights - by_row(delta, KEYS_FIRST))
+    kept = dropped(args, seq, rows, keys, weights, KEYS_FIRST)
+    return kept, d_scores, d_scores * cap_slope(args, product)
+
+
+@triton.jit
+def _sum_over_keys(
+    args: Args,
+    seq: SeqInfo,
+    rows: Rows,
+    kv_head: tl.tensor,
+    q: tl.tensor,
+    d_out: tl.tensor,
+    lse: tl.tensor,
+    delta: tl.tensor,
+    d_q: tl.tensor,
+    source: Pair,
+    span: Span,
+    IS_EDGE: tl.constexpr,
+    C: tl.constexpr,
+) -> tl.tensor:
+    ptr, stride = args.ptr, args.stride
+    start, end = walk(span, IS_EDGE)
+    for step in range(start, end, C.block_n):
+        first = tile_at(span, step, IS_EDGE)
+        keys = first + tl.arange(0, C.block_n)
+        place = find_keys(args, seq, kv_head, first, span.end, C, IS_EDGE)
+        k, v = read_keys(args, source, first, place, C)
+        product = tl.dot(q, k.T, input_precision="ieee")
+        d_weights = tl.dot(d_out, v.T, input_precision="ieee")
+        _, d_scores, d_product = _differentiate(
+            args, seq, rows, keys, span.end, product, d_weights, lse, delta, IS_EDGE, False, C
+        )
+        d_q = tl.dot(d_product.to(k.dtype), k, d_q, input_precision="ieee")
+        if args.ptr.d_bias is not None:
+            address = ptr.d_bias + bias_offsets(args, stride.d_bias, seq, rows, keys, False)
+            is_real = rows.live[:, None] & (keys < span.end)[None, :]
+            tl.atomic_add(address, d_scores, is_real, sem="relaxed")
+    return d_q
+
+
+@triton.jit
+def flash_backward_q(
+    ptr: FlashPointers,
+    stride: FlashStrides,
+    size: Sizes,
+    term: Terms,
+    grid: FlashGrid,
+    C: tl.constexpr,
+) -> None:
+    """It also leaves each row's terms for the other kernel, and adds to the bias's gradient."""
+    args = Args(ptr, stride, size, term, grid)
+    seq, kv_head, q_tile, is_idle = find_queries(args, C)
+    if is_idle:
+        return
+    rows, span = tile_rows(seq, kv_head, q_tile, C.block_m, C), keys_of_rows(args, seq, q_tile, C)
+
+    source = open_keys(args, seq, kv_head, span.end, C)
+    place, row = query_place(seq, rows), lse_offsets(args, seq, rows, C)
+    q = load_tile(ptr.q, stride.q, place, C.q_vector, C.k.dim, C.k.block)
+    d_out = load_tile(ptr.d_out, stride.d_out, place, C.d_out_vector, C.v.dim, C.v.block)
+    out = load_heads(ptr.out, out_offsets(args, seq, rows, C)[:, None], 1, C.v.dim, C.v.block)
+    delta = tl.sum(out.to(tl.float32) * d_out.to(tl.float32), 1)
+    if ptr.d_lse is not None:
+        delta -= tl.load(ptr.d_lse + row)
+    lse = tl.load(ptr.lse + row)
+    lse = tl.where(lse == float("-inf"), float("inf"), lse)  # A row with no key has weights of 0.
+    if C.defers_scale:
+        lse *= LOG2_E
+    terms = tl.join(lse, delta)
+    tl.store(_row_terms(args, seq, kv_head, q_tile * C.rows, C), terms, rows.live[:, None])
+
+    d_q = tl.full(q.shape, 0.0, tl.float32)
+    if C.has_inner:
+        d_q = _sum_over_keys(
+            args, seq, rows, kv_head, q, d_out, lse, delta, d_q, source, span, False, C
+        )
+    if has_edges(span):
+        d_q = _sum_over_keys(
+            args, seq, rows, kv_head, q, d_out, lse, delta, d_q, source, span, True, C
+        )
+    store_tile(ptr.d_q, stride.d_q, place, d_q * term.scale, rows.live, C.d_q_vector, C.k.dim)
+
+
+@triton.jit
+def _sum_over_rows(
+    args: Args,
+    seq: SeqInfo,
+    kv_head: tl.tensor,
+    keys: tl.tensor,
+    end_key: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    d_k: tl.tensor,
+    d_v: tl.tensor,
+    source: Pair,
+    span: Span,
+    IS_EDGE: tl.constexpr,
+    C: tl.constexpr,
+) -> Any:
+    """Tiles are keys by rows here, so that each is the first operand of the next product."""
+    start, end = walk(span, IS_EDGE)
+    for step in range(start, end, C.rows):
+        first = tile_at(span, step, IS_EDGE)
+        rows = rows_from(seq, kv_head, first, tl.arange(0, C.block_m), IS_EDGE, C)
+        q, d_out = read_rows(args, source, first, query_place(seq, rows), C)
+        address = _row_terms(args, seq, kv_head, first, C)
+        terms = tl.load(address, rows.live[:, None], other=0.0) if IS_EDGE else tl.load(address)
+        lse, delta = tl.split(terms)
+        if IS_EDGE:
+            lse = tl.where(rows.live, lse, float("inf"))
+        product = tl.dot(k, q.T, input_precision="ieee")
+        d_weights = tl.dot(v, d_out.T, input_precision="ieee")
+        kept, _, d_product = _differentiate(
+            args, seq, rows, keys, end_key, product, d_weights, lse, delta, IS_EDGE, True, C
+        )
+        d_v = tl.dot(kept.to(q.dtype), d_out, d_v, input_precision="ieee")
+        d_k = tl.dot(d_product.to(q.dtype), q, d_k, input_precision="ieee")
+    return d_k, d_v
+
+
+@triton.jit
+def flash_backward_kv(
+    ptr: FlashPointers,
+    stride: FlashStrides,
+    size: Sizes,
+    term: Terms,
+    grid: FlashGrid,
+    C: tl.constexpr,
+) -> None:
+    """It writes only the keys that lie in some query's window."""
+    args = Args(ptr, stride, size, term, grid)
+    b, kv_head, tile = find_tile(args, ptr.cu_seqlens_k, stride.cu_seqlens_k, 1, C.block_n, False)
+    seq = load_sequence(args, b)
+    first, end = visible_keys(args, seq, 0, seq.q_len - 1)
+    first += tile * C.block_n
+    if first >= end:
+        return
+    keys, place = first + tl.arange(0, C.block_n), find_keys(args, seq, kv_head, first, end, C)
+    span = rows_of_keys(args, seq, first, tl.minimum(first + C.block_n, end) - 1, C)
+
+    source = open_rows(args, seq, kv_head, C)
+    k = load_tile(ptr.k, stride.k, place, C.k.vector, C.k.dim, C.k.block)
+    v = load_tile(ptr.v, stride.v, place, C.v.vector, C.v.dim, C.v.block)
+    d_k, d_v = tl.full(k.shape, 0.0, tl.float32), tl.full(v.shape, 0.0, tl.float32)
+    if C.has_inner:
+        d_k, d_v = _sum_over_rows(
+            args, seq, kv_head, keys, end, k, v, d_k, d_v, source, span, False, C
+        )
+    if has_edges(span):
+        d_k, d_v = _sum_over_rows(
+            args, seq, kv_head, keys, end, k, v, d_k, d_v, source, span, True, C
+        )
+    store_tile(ptr.d_k, stride.d_k, place, d_k * term.scale, keys < end, C.d_k_vector, C.k.dim)
+    store_tile(ptr.d_v, stride.d_v, place, d_v, keys < end, C.d_v_vector, C.v.dim)

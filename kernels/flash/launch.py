@@ -1,0 +1,125 @@
+"""Lowers a call to a variant of one FlashAttention kernel and its arguments."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from accel._calls.attention import RANKS, AttentionCall, AttentionSpec
+from accel._platform.device import Device
+from accel._tuning.config import WHOLE_HEAD, Config
+from ..attention import lowering
+from ..attention.arguments import row_copies
+from ..runtime.kernel import CAN_LEND_SCRATCH, Constant, Kernel, Pointer, Runtime
+from ..runtime.layout import element_layout
+from ..runtime.operands import Layouts, compiler_options, has_wide_strides, operands_of
+from ..runtime.sizes import cdiv
+from .arguments import DERIVATIVES, Extras, FlashGrid, FlashPointers, FlashStrides, FlashVariant
+from .backward import flash_backward_kv, flash_backward_q
+from .forward import flash_forward
+from .jvp import flash_jvp
+
+_KERNELS = {
+    "flash_forward": flash_forward,
+    "flash_jvp": flash_jvp,
+    "flash_backward_q": flash_backward_q,
+    "flash_backward_kv": flash_backward_kv,
+}
+_HEAD_DERIVATIVES = [name for name in DERIVATIVES if name != "d_bias"]
+_UNSTRIDED = FlashPointers._fields[len(FlashStrides._fields) :]
+_RANKS = RANKS | {"d_bias": RANKS["bias"]}
+_ALIGNMENTS = {"out": 16, "row_terms": 8}
+
+
+def _can_describe(name: str, spec: AttentionSpec, layouts: Layouts, rows: int) -> bool:
+    """Whether the tiles that the kernel's loop reads are aligned boxes of their tensors."""
+    if name == "flash_backward_kv":
+        walked, is_box = ("q", "d_out"), rows % spec.group == 0
+    else:
+        walked, is_box = ("k", "v"), not spec.page_size
+    return is_box and all(
+        (layout := layouts[x]) and layout.alignment == 16 and layout.strides[1] for x in walked
+    )
+
+
+class Flash:
+    """The kernel `name` for every call with the layouts and options of `call` and `extras`."""
+
+    def __init__(
+        self,
+        name: str,
+        call: AttentionCall,
+        spec: AttentionSpec,
+        extras: Extras,
+        device: Device,
+        config: Config,
+    ) -> None:
+        self.config, self._device = config, call.q.device
+        tensors = lowering.inputs_of(call) | {name: extras.get(name) for name in DERIVATIVES}
+        layouts = lowering.layouts_of(call, spec)
+        for field in _HEAD_DERIVATIVES:
+            tensor = tensors[field]
+            layouts[field] = None if tensor is None else element_layout(tensor)
+
+        rows = max(1, config.block_m // row_copies(spec))
+        whole = replace(config, block_k=WHOLE_HEAD)
+        tiles = lowering.tiles_of(call, spec, layouts, rows, whole, device)
+        is_plain = tiles.k.is_plain and tiles.v.is_plain
+        vectors: dict[str, Any] = {
+            f"{x}_vector": layouts[x].vector if layouts[x] else 1 for x in _HEAD_DERIVATIVES
+        }
+        variant = FlashVariant(
+            **vars(tiles) | vectors,
+            has_inner=not spec.uses("bias", "draft_mask"),
+            defers_scale=is_plain
+            and spec.scale > 0
+            and not spec.uses("softcap", "alibi_slopes", "bias"),
+            descriptors=CAN_LEND_SCRATCH
+            and config.has("descriptors")
+            and is_plain
+            and _can_describe(name, spec, layouts, rows),
+        )
+
+        if name == "flash_backward_kv":
+            is_packed, count = spec.packed_k, cdiv(spec.slots, config.block_n)
+        else:
+            is_packed, count = spec.packed_q, cdiv(spec.queries * spec.group, rows)
+        count += is_packed * (spec.batch + 1)
+        self.programs = count * spec.kv_heads * (1 if is_packed else spec.batch)
+        if call.q.numel() == 0:
+            self.programs = 0
+
+        operands = operands_of(tensors, layouts, _RANKS, has_wide_strides(tensors))
+        for field in _UNSTRIDED:
+            tensor = extras.get(field)
+            operands.pointers[field] = (
+                None if tensor is None else Pointer(tensor.dtype, _ALIGNMENTS.get(field, 0))
+            )
+        terms = lowering.terms_of(call, spec)
+        signature = (
+            FlashPointers(**operands.pointers),
+            FlashStrides(**operands.stride_types),
+            lowering.SIZE_TYPES,
+            lowering.scalar_types(terms),
+            FlashGrid("i32", "i32", "fp32"),
+            Constant(variant),
+        )
+        self.kernel = Kernel(_KERNELS[name], signature, compiler_options(config, device))
+        self._scalars = (
+            FlashStrides(**operands.strides),
+            lowering.sizes_of(spec),
+            terms,
+            FlashGrid(count, int(call.dropout_p * 2**31), 1 / (1 - float(call.dropout_p))),
+            variant,
+        )
+
+    def bind(self) -> Callable[[AttentionCall, Extras], None]:
+        """The call path. It keeps no reference to any of the caller's tensors."""
+        launch = self.kernel.bind(self._device, self.programs, *self._scalars)
+        runtime, fields = Runtime(self._device), (*DERIVATIVES, *_UNSTRIDED)
+
+        def run(call: AttentionCall, extras: Extras) -> None:
+            launch(runtime.current_stream(), (*call.tensors, *map(extras.get, fields)))
+
+        return runtime.guarded(run)

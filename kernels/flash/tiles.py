@@ -1,0 +1,125 @@
+"""Which tile a FlashAttention program has, and which tiles of the other side it walks."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from ..attention.addressing import SeqInfo, load_sequence
+from ..attention.arguments import Args
+from ..attention.scores import visible_keys
+from ..common.memory import offset
+
+
+class Span(NamedTuple):
+    """Tiles from `start` to `end`. The `inner` ones need no mask, and the others are *edges*."""
+
+    start: Any
+    inner_start: Any
+    inner_end: Any
+    end: Any
+
+
+@triton.jit
+def find_tile(
+    args: Args,
+    offsets: tl.tensor,
+    stride: tl.tuple,
+    PER_TOKEN: tl.constexpr,
+    SIZE: tl.constexpr,
+    LAST_FIRST: tl.constexpr,
+) -> Any:
+    """The sequence, KV head and tile. Neighbouring programs share a head, and so its keys."""
+    outer, tile = tl.program_id(0) // args.grid.tiles, tl.program_id(0) % args.grid.tiles
+    b, kv_head = outer // args.size.kv_heads, outer % args.size.kv_heads
+    if LAST_FIRST:  # Under a causal mask, those have the most work.
+        tile = args.grid.tiles - 1 - tile
+    if offsets is not None:
+        # Packed sequence b starts at tile `offsets[b] * PER_TOKEN // SIZE + b`, which leaves room.
+        first, width = 0, args.size.batch + 1
+        while width > 1:
+            middle = b + width // 2
+            token = tl.maximum(tl.load(offsets + offset(middle, stride[0])), 0).to(tl.int64)
+            start = token * PER_TOKEN // SIZE + middle
+            b = tl.where(start <= tile, middle, b)
+            first = tl.where(start <= tile, start.to(tl.int32), first)
+            width -= width // 2
+        tile -= first
+    return b, kv_head, tile
+
+
+@triton.jit
+def find_queries(args: Args, C: tl.constexpr) -> Any:
+    """For a program with a tile of rows: its sequence, KV head and tile, and whether it is idle."""
+    b, kv_head, q_tile = find_tile(
+        args, args.ptr.cu_seqlens_q, args.stride.cu_seqlens_q, C.group, C.rows, True
+    )
+    seq = load_sequence(args, b)
+    return seq, kv_head, q_tile, q_tile * C.rows >= seq.q_len * C.group
+
+
+@triton.jit
+def _span(
+    start: tl.tensor, low: tl.tensor, high: tl.tensor, end: tl.tensor, STEP: tl.constexpr
+) -> Span:
+    """The tiles that lie between `low` and `high` are the inner ones."""
+    inner_start = start + tl.cdiv(tl.maximum(low - start, 0), STEP) * STEP
+    inner_end = start + tl.maximum(high - start, 0) // STEP * STEP
+    has_inner = inner_start < inner_end
+    inner_start, inner_end = (
+        tl.where(has_inner, inner_start, start),
+        tl.where(has_inner, inner_end, start),
+    )
+    return Span(start, inner_start, inner_end, end)
+
+
+@triton.jit
+def keys_of_rows(args: Args, seq: SeqInfo, q_tile: tl.tensor, C: tl.constexpr) -> Span:
+    first_query = q_tile * C.rows // C.group
+    last_query = tl.minimum((q_tile * C.rows + C.rows - 1) // C.group, seq.q_len - 1)
+    start, end = visible_keys(args, seq, first_query, last_query)
+    low, high = visible_keys(args, seq, last_query, first_query)
+    return _span(start, low, high if C.has_inner else start, end, C.block_n)
+
+
+@triton.jit
+def rows_of_keys(
+    args: Args, seq: SeqInfo, first_key: tl.tensor, last_key: tl.tensor, C: tl.constexpr
+) -> Span:
+    """In rows, which are (query, head) pairs, from a whole tile of them."""
+    start, end = _rows_that_see(args, seq, first_key, last_key, C)
+    low, high = _rows_that_see(args, seq, last_key, first_key, C)
+    start = start // C.rows * C.rows
+    return _span(start, low, high if C.has_inner else start, end, C.rows)
+
+
+@triton.jit
+def _rows_that_see(
+    args: Args, seq: SeqInfo, first_key: tl.tensor, last_key: tl.tensor, C: tl.constexpr
+) -> Any:
+    start = tl.minimum(tl.maximum(first_key - seq.diagonal - args.term.right, 0), seq.q_len)
+    end = tl.maximum(tl.minimum(last_key - seq.diagonal + args.term.left + 1, seq.q_len), 0)
+    return start * C.group, end * C.group
+
+
+@triton.jit
+def has_edges(span: Span) -> tl.tensor:
+    """Worth asking, as even a loop with no steps fills its pipeline's buffers."""
+    return span.end - span.start > span.inner_end - span.inner_start
+
+
+@triton.jit
+def walk(span: Span, IS_EDGE: tl.constexpr) -> Any:
+    """The bounds of a loop. That over the edges counts as if the inner tiles were not there."""
+    if IS_EDGE:
+        return span.start, span.end - (span.inner_end - span.inner_start)
+    else:
+        return span.inner_start, span.inner_end
+
+
+@triton.jit
+def tile_at(span: Span, step: tl.tensor, IS_EDGE: tl.constexpr) -> tl.tensor:
+    if IS_EDGE:
+        return tl.where(step < span.inner_start, step, step + span.inner_end - span.inner_start)
+    else:
+        return step

@@ -1,0 +1,146 @@
+"""x @ w.T for block-scaled weights, which are decoded in registers or by the matrix units."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from accel._quant.formats import MX_BLOCK
+from ..common.memory import offset
+from ..common.sync import arrives_last, await_grid
+from .tiles import Side, load_columns, load_dequantized
+
+_BLOCK = tl.constexpr(MX_BLOCK)
+
+
+class MatmulPointers(NamedTuple):
+    x: Any
+    x_scales: Any
+    w: Any
+    w_scales: Any
+    bias: Any
+    out: Any
+    partials: Any
+    arrivals: Any
+
+
+class MatmulSizes(NamedTuple):
+    m: Any
+    n: Any
+    k: Any
+    splits: Any
+
+
+@dataclass(frozen=True)
+class MatmulVariant:
+    x: Side
+    w: Side
+    dtype: Any
+    """That of the operands."""
+    block_m: int
+    block_n: int
+    block_k: int
+    n_unit: int
+    k_unit: int
+    """Powers of two that divide N and K."""
+    dot_scaled: bool = False
+    weights_first: bool = False
+    """Whether tiles are N by M, as where only the first operand may be in registers."""
+    overlap_launch: bool = False
+
+
+@triton.jit
+def _add_product(
+    acc: tl.tensor,
+    ptr: MatmulPointers,
+    size: MatmulSizes,
+    m: tl.tensor,
+    n: tl.tensor,
+    first: tl.tensor,
+    C: tl.constexpr,
+) -> tl.tensor:
+    X: tl.constexpr = C.x
+    W: tl.constexpr = C.w
+    DTYPE: tl.constexpr = C.dtype
+    live, m = (m < size.m)[:, None], tl.minimum(m, size.m - 1)
+    if C.dot_scaled:
+        X_FORMAT: tl.constexpr = X.format
+        W_FORMAT: tl.constexpr = W.format
+        x = load_columns(ptr.x, m, first, size.k, X.per_word, C)
+        x_scales = load_columns(ptr.x_scales, m, first, size.k, _BLOCK, C)
+        w = load_columns(ptr.w, n, first, size.k, W.per_word, C)
+        w_scales = load_columns(ptr.w_scales, n, first, size.k, _BLOCK, C)
+        return tl.dot_scaled(x, x_scales, X_FORMAT, w.T, w_scales, W_FORMAT, acc)
+    else:
+        if ptr.x_scales is None:
+            x = load_columns(ptr.x, m, first, size.k, 1, C, live)
+        else:
+            x = load_dequantized(ptr.x, ptr.x_scales, m, first, size.k, DTYPE, X, C)
+        w = load_dequantized(ptr.w, ptr.w_scales, n, first, size.k, DTYPE, W, C)
+        if C.weights_first:
+            return tl.dot(w, x.T, acc)
+        else:
+            return tl.dot(x, w.T, acc)
+
+
+@triton.jit
+def _store(
+    total: tl.tensor,
+    ptr: MatmulPointers,
+    size: MatmulSizes,
+    m: tl.tensor,
+    n: tl.tensor,
+    C: tl.constexpr,
+) -> None:
+    units = size.n // C.n_unit
+    is_column = (n < units * C.n_unit)[None, :]
+    if ptr.bias is not None:
+        total += tl.load(ptr.bias + n[None, :], is_column).to(tl.float32)
+    address = ptr.out + (offset(m, units) * C.n_unit)[:, None] + n[None, :]
+    tl.store(address, total, (m < size.m)[:, None] & is_column)
+
+
+@triton.jit
+def scaled_matmul(ptr: MatmulPointers, size: MatmulSizes, C: tl.constexpr) -> None:
+    """The splits of a tile take turns along K, and so together read long runs of each row."""
+    tile, split = tl.program_id(0) // size.splits, tl.program_id(0) % size.splits
+    m_tiles = tl.cdiv(size.m, C.block_m)
+    m = tile % m_tiles * C.block_m + tl.arange(0, C.block_m)
+    n = tile // m_tiles * C.block_n + tl.arange(0, C.block_n)
+    if C.overlap_launch:
+        await_grid()
+
+    acc = tl.full([C.block_m, C.block_n], 0.0, tl.float32)
+    if C.weights_first:
+        acc = acc.T
+    for step in range(split, tl.cdiv(size.k, C.block_k), size.splits):
+        acc = _add_product(acc, ptr, size, m, tl.minimum(n, size.n - 1), step * C.block_k, C)
+    total = acc.T if C.weights_first else acc
+
+    if size.splits == 1:
+        _store(total, ptr, size, m, n, C)
+    else:
+        AREA: tl.constexpr = C.block_m * C.block_n
+        within = tl.arange(0, C.block_m)[:, None] * C.block_n + tl.arange(0, C.block_n)[None, :]
+        partials, live = ptr.partials + tile * size.splits * AREA + within, (m < size.m)[:, None]
+        tl.store(partials + split * AREA, total, live)
+        if arrives_last(ptr.arrivals + tile, size.splits):
+            # In a fixed order, whichever split is last.
+            whole = tl.full([C.block_m, C.block_n], 0.0, tl.float32)
+            for other in tl.range(size.splits, loop_unroll_factor=4):
+                whole += tl.load(partials + other * AREA, live, other=0.0)
+            _store(whole, ptr, size, m, n, C)
+
+
+@triton.jit
+def dequantize_rows(ptr: MatmulPointers, size: MatmulSizes, C: tl.constexpr) -> None:
+    """Writes the weights' values, `[n, k]`."""
+    W: tl.constexpr = C.w
+    k_tiles = tl.cdiv(size.k, C.block_k)
+    n = tl.program_id(0) // k_tiles * C.block_n + tl.arange(0, C.block_n)
+    first, row = tl.program_id(0) % k_tiles * C.block_k, tl.minimum(n, size.n - 1)
+    w = load_dequantized(ptr.w, ptr.w_scales, row, first, size.k, ptr.out.dtype.element_ty, W, C)
+    column, units = first + tl.arange(0, C.block_k)[None, :], size.k // C.k_unit
+    address = ptr.out + (offset(n, units) * C.k_unit)[:, None] + column
+    tl.store(address, w, (n < size.n)[:, None] & (column < units * C.k_unit))

@@ -1,0 +1,139 @@
+"""Lowers a block-scaled product to a variant of its kernels and their arguments."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from accel._calls.matmul import MatmulCall, MatmulSpec, matmul_tensors
+from accel._platform import env
+from accel._platform.device import Device
+from accel._quant.formats import E8M0, FORMATS, MX_FORMATS, Encoding
+from accel._tuning.config import Config
+from ..quant import storage
+from ..quant.decoders import scaled_bf16_ptx
+from ..runtime import workspace
+from ..runtime.kernel import Constant, Kernel, Pointer, Runtime
+from ..runtime.layout import Layout, packed
+from ..runtime.operands import compiler_options
+from ..runtime.sizes import cdiv
+from .kernel import MatmulPointers, MatmulSizes, MatmulVariant, dequantize_rows, scaled_matmul
+from .tiles import Side
+
+_TRITON_DTYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
+_SIZE_TYPES = MatmulSizes("i32", "i32", "i32", "i32")
+_BYTES = Pointer(torch.uint8, 16)
+_K_UNIT, _N_UNIT = 512, 16  # Larger multiples would align nothing more.
+_FEWEST_STEPS = 4  # In a split: enough to fill its pipeline.
+_ROWS_AT_ONCE, _COLUMNS_AT_ONCE = 8, 512  # When dequantising.
+
+
+def _side(format: str, dtype: torch.dtype, device: Device, is_raw: bool) -> tuple[Side, Pointer]:
+    """`is_raw` leaves the bytes as they are, for `tl.dot_scaled`."""
+    codes = MX_FORMATS[format]
+    name = FORMATS[codes].float_name
+    if is_raw:
+        return Side(FORMATS[codes].per_byte, name), _BYTES
+    if dtype == torch.bfloat16 and (ptx := scaled_bf16_ptx(codes, device)):
+        return Side(FORMATS[codes].per_byte, name, ptx=ptx), _BYTES
+    words = Layout(torch.uint16, (), 8)
+    stored = storage.describe_cache(1, Encoding(codes, E8M0), words, None, torch.float32, device)
+    # The unit cannot join a scale, which may be as large as fp32 allows.
+    decoders = tuple(replace(d, lift=d.lift * d.unit, unit=1.0) for d in stored.decoders)
+    return Side(stored.planes, name, replace(stored, decoders=decoders)), Pointer(torch.uint16, 16)
+
+
+class Matmul:
+    """The kernel and grid for every product with this `spec`."""
+
+    def __init__(self, spec: MatmulSpec, device: Device, config: Config) -> None:
+        config = replace(config, block_k=min(config.block_k, _K_UNIT))  # A row need not give it.
+        self.config, self._spec = config, spec
+        dtype = spec.dtype
+        if spec.x_format is not None and env.interpreting():  # It miscomputes bfloat16.
+            dtype = torch.float32
+        is_raw = config.has("dot_scaled") and spec.x_format is not None
+        w, w_pointer = _side(spec.w_format, dtype, device, is_raw)
+        if spec.x_format is None:
+            x, x_pointer = Side(1), Pointer(dtype, 16)
+        else:
+            x, x_pointer = _side(spec.x_format, dtype, device, is_raw)
+        self._variant = MatmulVariant(
+            x, w, _TRITON_DTYPES[dtype], config.block_m, config.block_n, config.block_k,
+            n_unit=math.gcd(spec.n, _N_UNIT),
+            k_unit=math.gcd(spec.k, _K_UNIT),
+            dot_scaled=is_raw,
+            weights_first=config.has("weights_first") and not is_raw,
+            overlap_launch=config.has("launch_pdl"),
+        )  # fmt: skip
+        pointers = MatmulPointers(
+            x=x_pointer,
+            x_scales=None if spec.x_format is None else _BYTES,
+            w=w_pointer,
+            w_scales=_BYTES,
+            bias=None if spec.bias_dtype is None else Pointer(spec.bias_dtype),
+            out=Pointer(spec.out_dtype, 16),
+            partials=Pointer(torch.float32, 16),
+            arrivals=Pointer(torch.int32),
+        )
+        signature = pointers, _SIZE_TYPES, Constant(self._variant)
+        options = compiler_options(config, device, awaits_grid=self._variant.overlap_launch)
+        self.kernel = Kernel(scaled_matmul, signature, options)
+
+        self._tiles = cdiv(spec.m, config.block_m) * cdiv(spec.n, config.block_n)
+        wanted = device.compute_units * config.programs_per_unit // max(self._tiles, 1)
+        most = cdiv(spec.k, config.block_k) // _FEWEST_STEPS
+        self.splits = max(1, min(wanted, most))
+
+    def bind(self, device: torch.device) -> Callable[[MatmulCall], Tensor]:
+        """The call path. It keeps no reference to any of the caller's tensors."""
+        spec, programs, runtime = self._spec, self._tiles * self.splits, Runtime(device)
+        sizes = MatmulSizes(spec.m, spec.n, spec.k, self.splits)
+        launch = self.kernel.bind(device, programs, sizes, self._variant)
+        new_out = runtime.allocator(spec.out_shape, spec.out_dtype)
+        counters = self._tiles * (self.splits > 1)
+        floats = counters * self.splits * self.config.block_m * self.config.block_n
+
+        def run(call: MatmulCall) -> Tensor:
+            tensors = [t if t is None else packed(t) for t in matmul_tensors(call)]
+            out, stream = new_out(), runtime.current_stream()
+            scratch = workspace.find(device, stream, runtime.is_capturing(), floats, counters)
+            launch(stream, (*tensors, out, scratch.partials, scratch.arrivals))
+            return out
+
+        return runtime.guarded(run)
+
+
+class Dequantize:
+    """The kernel for rows of `k` elements."""
+
+    def __init__(self, format: str, k: int, dtype: torch.dtype, device: Device) -> None:
+        self._k, self._dtype = k, dtype
+        w, w_pointer = _side(format, dtype, device, is_raw=False)
+        tile = 1, _ROWS_AT_ONCE, _COLUMNS_AT_ONCE
+        self._variant = MatmulVariant(w, w, None, *tile, n_unit=1, k_unit=math.gcd(k, _K_UNIT))
+        pointers = MatmulPointers(
+            None, None, w_pointer, _BYTES, None, Pointer(dtype, 16), None, None
+        )
+        signature = pointers, _SIZE_TYPES, Constant(self._variant)
+        self.kernel = Kernel(dequantize_rows, signature, (("num_warps", 4), ("num_stages", 1)))
+
+    def bind(self, device: torch.device) -> Callable[[Tensor, Tensor], Tensor]:
+        """From rows of codes and of scales to their values."""
+        runtime, k, dtype = Runtime(device), self._k, self._dtype
+        self.kernel.bind(device, 1)  # Loads it now. The number of rows comes with each call.
+
+        def run(data: Tensor, scales: Tensor) -> Tensor:
+            data, scales, rows = packed(data), packed(scales), len(data)
+            programs = cdiv(rows, _ROWS_AT_ONCE) * cdiv(k, _COLUMNS_AT_ONCE)
+            launch = self.kernel.bind(device, programs, MatmulSizes(0, rows, k, 1), self._variant)
+            out = data.new_empty((rows, k), dtype=dtype)
+            launch(runtime.current_stream(), (None, None, data, scales, None, out, None, None))
+            return out
+
+        return runtime.guarded(run)

@@ -1,0 +1,83 @@
+"""A tile of a block-scaled matrix, as its codes and scales or as the values that they stand for."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from accel._quant.formats import MX_BLOCK
+from ..common.memory import offset
+from ..quant.decode import from_e8m0, join_planes, operand
+from ..quant.storage import Storage
+
+_BLOCK = tl.constexpr(MX_BLOCK)
+
+
+@dataclass(frozen=True)
+class Side:
+    """How one factor of a product is stored. Its rows run along K."""
+
+    per_word: int
+    """The elements in a word, which is what its pointer points to."""
+    format: str | None = None
+    """As `tl.dot_scaled` names it."""
+    codes: Storage | None = None
+    ptx: str | None = None
+    """If given, makes a byte's two bf16 values from it and its scale."""
+
+
+@triton.jit
+def load_columns(
+    base: tl.tensor,
+    row: tl.tensor,
+    first: tl.tensor,
+    depth: tl.tensor,
+    PER_ITEM: tl.constexpr,
+    C: tl.constexpr,
+    live: tl.tensor = None,
+) -> tl.tensor:
+    """The items that cover `block_k` elements from `first`, padded with zeros past `depth`."""
+    column = first // PER_ITEM + tl.arange(0, C.block_k // PER_ITEM)[None, :]
+    units: tl.constexpr = C.k_unit // PER_ITEM  # Said so, it shows that every row is aligned.
+    address = base + (offset(row, depth // C.k_unit) * units)[:, None] + column
+    if C.k_unit % C.block_k != 0:
+        inside = column < depth // C.k_unit * units
+        live = inside if live is None else live & inside
+    return tl.load(address) if live is None else tl.load(address, live, other=0)
+
+
+@triton.jit
+def _for_each_word(scales: tl.tensor, WORDS: tl.constexpr) -> tl.tensor:
+    whole = tl.broadcast_to(scales[:, :, None], [scales.shape[0], scales.shape[1], WORDS])
+    return tl.reshape(whole, [scales.shape[0], scales.shape[1] * WORDS])
+
+
+@triton.jit
+def load_dequantized(
+    data: tl.tensor,
+    scales: tl.tensor,
+    row: tl.tensor,
+    first: tl.tensor,
+    depth: tl.tensor,
+    DTYPE: tl.constexpr,
+    S: tl.constexpr,
+    C: tl.constexpr,
+) -> Any:
+    """Each is its code times its scale, rounded once."""
+    words = load_columns(data, row, first, depth, S.per_word, C)
+    byte = load_columns(scales, row, first, depth, _BLOCK, C).to(tl.uint32)
+    if S.ptx is not None:
+        # The scale as a bf16 in both halves of a word. Byte 0 is a subnormal.
+        scale = _for_each_word(tl.maximum(byte * 0x800080, 0x400040), _BLOCK // S.per_word)
+        pairs = tl.inline_asm_elementwise(
+            S.ptx, "=r,=r,=r,=r,r,r,r,r,r", [words, scale], tl.uint32, is_pure=True, pack=4
+        )
+        halves = tl.interleave(pairs.to(tl.uint16), (pairs >> 16).to(tl.uint16))
+        return halves.to(tl.bfloat16, bitcast=True)
+    else:
+        CODES: tl.constexpr = S.codes
+        scale, planes = _for_each_word(from_e8m0(byte), _BLOCK // S.per_word), ()
+        for plane in tl.static_range(len(CODES.decoders)):
+            planes += ((operand(words, plane, CODES) * scale).to(DTYPE),)
+        return join_planes(planes)

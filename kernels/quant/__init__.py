@@ -1,0 +1,1 @@
+"""Decoding and encoding quantised codes inside a kernel."""

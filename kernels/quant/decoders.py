@@ -1,0 +1,99 @@
+"""The bit moves that turn a code into an exact fp16, as data for `codes.operand` and as PTX."""
+
+from dataclasses import dataclass
+
+from accel._platform.device import Device, capabilities
+from accel._quant.formats import FORMATS
+
+_FP16_BIAS = 15
+
+
+@dataclass(frozen=True)
+class Decoder:
+    """From a word to one of its codes, as an fp16. The steps are in this order."""
+
+    moves: tuple[tuple[int, int], ...] = ()
+    """For each field of the code, how far left it moves, and its mask there."""
+    flip: int = 0
+    ptx: str | None = None
+    """Does those two steps for two words at once."""
+    nan: int = 0
+    """What those steps make of the NaN code, if that is not a NaN."""
+    zero: float = 0.0
+    lift: float = 1.0
+    """A factor that clears the subnormals, for matrix units that may flush them."""
+    unit: float = 1.0
+    """The value of a code that comes out as 1."""
+
+
+def decoder(name: str, plane: int, device: Device) -> Decoder:
+    """For the code at position `plane` of a word."""
+    format, can = FORMATS[name], capabilities(device)
+    lowest = plane * format.bits
+    if name == "fp8" and can.has_ptx and can.fp8:
+        gather = "prmt.b32 t, $1, 0, 0x3120; mov.b32 {p0, p1}, t;"
+        convert = f"cvt.rn.f16x2.e4m3x2 $0, p{plane};"
+        return Decoder(ptx=f"{{ .reg .b32 t; .reg .b16 p0, p1; {gather} {convert} }}")
+
+    moves: tuple[tuple[int, int], ...]
+    flip, zero, unit = 0, 0.0, 1.0
+    if name == "int4":
+        # A nibble among zeros is a subnormal. A byte's high one can stay where it is.
+        moves, unit = ((-(lowest & 8), 0xF << (lowest & 4)),), 2.0 ** (24 - (lowest & 4))
+    elif name == "int8":
+        # So is a byte. With its sign flipped, it counts from -128.
+        moves, flip, zero, unit = ((-lowest, 0xFF),), 0x80, 128 * 2.0**-24, 2.0**24
+    elif name == "fp8_e5m2":
+        moves = ((8 - lowest, 0xFF00),)
+    else:
+        # The sign moves to fp16's, and the exponent to the low end of fp16's.
+        place, magnitude = 10 - format.mantissa, (1 << format.bits - 1) - 1
+        moves = (16 - format.bits - lowest, 0x8000), (place - lowest, magnitude << place)
+        unit = 2.0 ** (_FP16_BIAS - format.bias)
+    lift = 1.0 if can.keeps_subnormals else min(unit, 2.0**15)
+    ptx = None
+    if can.has_ptx:
+        ptx = _int8_ptx(plane) if name == "int8" else _moves_ptx(moves)
+    nan = {"fp8": 0x3F80, "fp8_e4m3fnuz": 0x8000}.get(name, 0)
+    return Decoder(moves, flip, ptx, nan, zero, lift, unit / lift)
+
+
+def _moves_ptx(moves: tuple[tuple[int, int], ...]) -> str:
+    """Left to itself, LLVM unpacks each word from its register, which takes three times as long."""
+    steps = ["mov.b32 bits, 0;"]
+    for distance, mask in moves:
+        steps += [
+            f"{'shl' if distance > 0 else 'shr'}.b32 field, $1, {abs(distance)};",
+            f"and.b32 field, field, {mask * 0x10001};",
+            "or.b32 bits, bits, field;",
+        ]
+    return f"{{ .reg .b32 bits, field; {' '.join(steps)} mov.b32 $0, bits; }}"
+
+
+def _int8_ptx(plane: int) -> str:
+    """Both planes share the flip of the signs, and one permutation does the rest."""
+    select = 0x4341 if plane else 0x4240
+    return f"{{ .reg .b32 t; xor.b32 t, $1, 0x80808080; prmt.b32 $0, t, 0, {select}; }}"
+
+
+def scaled_bf16_ptx(name: str, device: Device) -> str | None:
+    """PTX that turns four bytes into four pairs of scaled bf16 values, if the format has any.
+
+    Each byte comes with its bf16 scale in both halves of a word.
+    """
+    if name != "mxfp4" or not capabilities(device).has_ptx:
+        return None
+    steps = [
+        "and.b32 low, $4, 0x0F0F0F0F; shr.b32 high, $4, 4; and.b32 high, high, 0x0F0F0F0F;",
+        "mov.b32 lift, 0x7E807E80; mov.b32 zero, 0x80008000;",
+    ]
+    for byte in range(4):
+        steps += [
+            # Each half gets a nibble. A selector of 8 copies a clear sign bit, and so gives zeros.
+            f"prmt.b32 pair, low, high, {0x8480 + byte * 0x101};",
+            # One product puts the sign at the top, and the magnitude at the foot of the exponent.
+            "mul.lo.u32 pair, pair, 0x1040; and.b32 pair, pair, 0x81C081C0;",
+            f"fma.rn.bf16x2 scale, ${5 + byte}, zero, ${5 + byte};",  # Infinity stood for NaN.
+            f"fma.rn.bf16x2 pair, pair, lift, zero; fma.rn.bf16x2 ${byte}, pair, scale, zero;",
+        ]
+    return f"{{ .reg .b32 low, high, pair, scale, lift, zero; {' '.join(steps)} }}"

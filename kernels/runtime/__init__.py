@@ -1,0 +1,1 @@
+"""The host's side of a launch: compiling, arguments and scratch memory."""

@@ -1,0 +1,307 @@
+"""Compiles Triton kernels from declared signatures, and launches them at little host cost.
+
+Triton's own launcher infers a signature from each call's values. That takes as long as the launch,
+and compiles again whenever an integer becomes 1 or a multiple of 16. A `Kernel` states its
+signature instead, so one binary serves every length and batch size, and the same binary can be
+built where there is no GPU.
+"""
+
+from __future__ import annotations
+
+import contextvars
+import copy
+import functools
+import math
+import os
+import tempfile
+import threading
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from accel._platform.device import Device
+from accel._platform.vendors import find_vendor
+from . import workspace
+from .failures import KnownFailure, root_cause
+
+_ELEMENT_TYPES = {
+    torch.float16: "fp16",
+    torch.bfloat16: "bf16",
+    torch.float32: "fp32",
+    torch.float64: "fp64",
+    torch.bool: "u8",
+    torch.uint8: "u8",
+    torch.uint16: "u16",
+    torch.uint32: "u32",
+    torch.int32: "i32",
+    torch.int64: "i64",
+}
+
+# Until 3.6, Triton had one allocator for the process, which is the user's to set.
+CAN_LEND_SCRATCH = tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 6)
+
+Launch = Callable[..., None]
+"""Takes a stream of the current device, the kernel's tensors with None for an absent one, and any
+last arguments that were not bound. Among those, a named tuple is best given as a plain one."""
+
+A = ParamSpec("A")
+R = TypeVar("R")
+
+
+@dataclass(frozen=True)
+class Pointer:
+    dtype: torch.dtype
+    """What the kernel reads there, whatever the tensor's own dtype."""
+    alignment: int = 0
+    """The bytes that the address is a multiple of, if that is more than `dtype` implies."""
+
+
+@dataclass(frozen=True)
+class Constant:
+    value: Any
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One variant of a Triton function.
+
+    `signature` has an entry for each parameter: a scalar type such as "i32", a `Pointer`, a
+    `Constant`, None for something absent, or a tuple of these. The first parameter is a named
+    tuple of all the pointers.
+    """
+
+    function: Any
+    signature: tuple[Any, ...]
+    options: tuple[tuple[str, Any], ...]
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        return hash((self.function, self.signature, self.options))
+
+    def compile(self, target: GPUTarget) -> Any:
+        leaves = dict(_leaves(self.signature))
+        constants = {
+            path: leaf and leaf.value
+            # Triton 3.6 loses a nested tuple's constants unless its parent's are set after them.
+            for path, leaf in sorted(leaves.items(), key=lambda item: -len(item[0]))
+            if leaf is None or isinstance(leaf, Constant)
+        }
+        hints = {
+            path: [["tt.divisibility", leaf.alignment]]
+            for path, leaf in leaves.items()
+            if isinstance(leaf, Pointer) and leaf.alignment > leaf.dtype.itemsize
+        }
+        types = dict(zip(self.function.arg_names, _type_names(self.signature), strict=True))
+        source = ASTSource(self.function, types, constants, hints)
+        return triton.compile(source, target, {"enable_fp_fusion": True, **dict(self.options)})
+
+    def binary(self, device: Device, where: torch.device) -> Any:
+        """The kernel compiled for the GPU at `where`, or if that is "meta", for `device`."""
+        return _compiled(self, _offline_target(device) if where.type == "meta" else _target(where))
+
+    def fits(self, device: Device, where: torch.device) -> bool:
+        if self.is_interpreted:
+            return True
+        return bool(self.binary(device, where).metadata.shared <= device.shared_memory)
+
+    def spills(self, where: torch.device) -> bool:
+        return not self.is_interpreted and _load(self, where).n_spills > 0
+
+    def bind(self, device: torch.device, programs: int, *scalars: Any) -> Launch:
+        """A launch of `programs` programs. `scalars` are the arguments after the pointers."""
+        if programs == 0:
+            return lambda stream, tensors, *rest: None
+        if self.is_interpreted:
+            return lambda stream, tensors, *rest: self._interpret(programs, tensors, scalars + rest)
+        binary = _load(self, device)
+        # What binary[grid](...) calls, less the profiler's hooks, which cost a quarter of a launch.
+        run, function, metadata = binary.run, binary.function, binary.packed_metadata
+        if getattr(binary.metadata, "global_scratch_size", 0):
+            run = _with_scratch(run, device)
+        # The launcher unpacks plain tuples much faster than named ones.
+        scalars = tuple(tuple(x) if isinstance(x, tuple) else x for x in scalars)
+
+        def launch(stream: int, tensors: Sequence[Any], *rest: Any) -> None:
+            # Given an address rather than a tensor, Triton does not ask the driver about it.
+            addresses = tuple([None if t is None else t.data_ptr() for t in tensors])
+            run(
+                programs,
+                1,
+                1,
+                stream,
+                function,
+                metadata,
+                None,
+                None,
+                None,
+                addresses,
+                *scalars + rest,
+            )
+
+        return launch
+
+    @property
+    def is_interpreted(self) -> bool:
+        return not isinstance(self.function, triton.JITFunction)
+
+    def _interpret(self, programs: int, tensors: Sequence[Any], scalars: Sequence[Any]) -> None:
+        import numpy  # The interpreter's own dependency.
+
+        pointers = self.signature[0]._make(
+            t if t is None else _reinterpreted(t, declared.dtype)
+            for t, declared in zip(tensors, self.signature[0], strict=True)
+        )
+        scalars = [
+            declared._make(x) if hasattr(declared, "_make") else x
+            for x, declared in zip(scalars, self.signature[1:], strict=True)
+        ]
+        # log(0) is how an empty row gets its LSE, and overflow to infinity is well defined.
+        with numpy.errstate(all="ignore"):
+            try:
+                self.function[(programs,)](pointers, *scalars)
+            except BaseException:
+                workspace.forget()  # Unlike a GPU's, this launch can stop with counters half done.
+                raise
+
+
+class Runtime:
+    """What a launch asks of torch about a device, looked up once."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._module = device, torch.get_device_module(device.type)
+        self.is_capturing: Callable[[], bool] = getattr(
+            self._module, "is_current_stream_capturing", lambda: False
+        )
+        self.current_stream: Callable[[], int] = threading.get_ident
+        if device.type != "cpu":
+            raw_stream = triton.runtime.driver.active.get_current_stream
+            self.current_stream = functools.partial(raw_stream, device.index)
+
+    def allocator(self, shape: Sequence[int], dtype: torch.dtype) -> Callable[[], torch.Tensor]:
+        """Makes empty, contiguous tensors, while this device is the current one."""
+        strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+        # Compiled code's way round the dispatcher takes a third of the time. It is private.
+        guards = getattr(getattr(torch._C, "_dynamo", None), "guards", None)
+        if direct := getattr(guards, f"_empty_strided_{self._device.type}", None):
+            return functools.partial(direct, tuple(shape), strides, dtype)
+        return functools.partial(torch.empty, shape, dtype=dtype, device=self._device)
+
+    def guarded(self, function: Callable[A, R]) -> Callable[A, R]:
+        """`function`, run with this device as the current one."""
+        index, module = self._device.index, self._module
+        if module.device_count() == 1:
+            return function
+
+        def on_device(*arguments: A.args, **keywords: A.kwargs) -> R:
+            if module.current_device() == index:
+                return function(*arguments, **keywords)
+            with module.device(index):
+                return function(*arguments, **keywords)
+
+        return on_device
+
+
+def _with_scratch(run: Launch, device: torch.device) -> Launch:
+    """Lends Triton the memory in which a kernel makes its descriptors, for these launches alone."""
+
+    def allocate(size: int, alignment: int, stream: int | None) -> torch.Tensor:
+        return torch.empty(size, dtype=torch.uint8, device=device)
+
+    context = contextvars.Context()
+    context.run(triton.set_allocator, allocate)
+    return lambda *arguments: context.copy().run(run, *arguments)
+
+
+def _reinterpreted(tensor: torch.Tensor, dtype: torch.dtype) -> Any:
+    if tensor.element_size() == 1:
+        tensor = tensor.view(torch.uint8)
+    word = torch.uint8 if dtype == torch.bool else dtype
+    return triton.reinterpret(tensor, getattr(triton.language, str(word).removeprefix("torch.")))
+
+
+def _offline_target(device: Device) -> GPUTarget:
+    """Triton's name for a device. For most vendors the device need not be present."""
+    vendor = find_vendor(device.vendor)
+    if target := vendor.triton_target(device.arch):
+        return GPUTarget(*target, device.warp_size)
+    module = torch.get_device_module(vendor.device_type)
+    if module.device_count() == 0:
+        raise ValueError(f"Triton compiles for {device.arch} only where such a GPU is present")
+    return _target(torch.device(vendor.device_type, module.current_device()))
+
+
+@functools.cache
+def _target(device: torch.device) -> GPUTarget:
+    _ensure_writable_cache()  # The driver builds its helpers there too.
+    with torch.get_device_module(device.type).device(device.index):
+        return triton.runtime.driver.active.get_current_target()
+
+
+# Failures are kept too, or each new length would try again. An exception would keep the caller's
+# tensors alive through its traceback, so only its words are.
+_binaries: dict[tuple[Kernel, str], Any] = {}
+
+
+def _compiled(kernel: Kernel, target: GPUTarget) -> Any:
+    key = kernel, repr(target)  # Intel's targets are not hashable.
+    if key not in _binaries:
+        _ensure_writable_cache()
+        try:
+            _binaries[key] = kernel.compile(target)
+        except Exception as error:
+            _binaries[key] = root_cause(error)
+            raise
+    if isinstance(_binaries[key], str):
+        raise KnownFailure(_binaries[key])
+    return _binaries[key]
+
+
+@functools.cache
+def _load(kernel: Kernel, device: torch.device) -> Any:
+    # A binary belongs to the device that first loads it, so each device gets a copy.
+    binary = copy.copy(_compiled(kernel, _target(device)))
+    with torch.get_device_module(device.type).device(device.index):
+        binary[1, 1, 1]  # Loads it, without launching.
+    return binary
+
+
+@functools.cache
+def _ensure_writable_cache() -> None:
+    """Moves Triton's cache to a private folder if it cannot be written."""
+    folder = triton.knobs.cache.dir
+    try:
+        os.makedirs(folder, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        private = tempfile.mkdtemp(prefix="accel-triton-")
+        triton.knobs.cache.dir = private
+        warnings.warn(
+            f"Triton's cache {folder} is not writable ({error.strerror}), so kernels are compiled "
+            f"into {private}. Set TRITON_CACHE_DIR to keep them between runs.",
+            stacklevel=1,
+        )
+
+
+def _leaves(entry: Any, path: tuple[int, ...] = ()) -> Iterator[tuple[tuple[int, ...], Any]]:
+    if isinstance(entry, tuple):
+        for position, item in enumerate(entry):
+            yield from _leaves(item, (*path, position))
+    else:
+        yield path, entry
+
+
+def _type_names(entry: Any) -> Any:
+    if isinstance(entry, tuple):
+        return getattr(entry, "_make", tuple)(map(_type_names, entry))
+    if isinstance(entry, Pointer):
+        return "*" + _ELEMENT_TYPES[entry.dtype]
+    return entry if isinstance(entry, str) else "constexpr"

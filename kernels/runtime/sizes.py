@@ -1,0 +1,13 @@
+"""Limits and integer arithmetic that the launchers share."""
+
+# Positions are int32. Below this length, a position plus both sides of a window cannot overflow.
+MAX_LENGTH = 1 << 28
+MAX_BLOCK = 512  # The most elements of a head in one tile.
+
+
+def cdiv(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def next_power_of_2(n: int) -> int:
+    return 1 << max(n - 1, 0).bit_length()

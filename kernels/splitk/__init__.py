@@ -1,0 +1,1 @@
+"""Split-K attention, for few queries against many keys."""

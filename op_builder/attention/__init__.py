@@ -1,0 +1,1 @@
+"""The attention op, which the split-K and FlashAttention builders both load."""

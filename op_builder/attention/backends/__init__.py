@@ -1,0 +1,1 @@
+"""The backends that can serve an attention call."""

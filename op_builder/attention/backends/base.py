@@ -1,0 +1,75 @@
+"""What an attention backend is, and the plan that it makes for a call."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from accel._calls.attention import QUANTIZED, AttentionCall, AttentionSpec, Result
+from accel._platform.device import Device
+from accel._tuning.config import Config
+from accel._tuning.table import Row
+from accel.kernels.runtime.sizes import MAX_LENGTH
+from ...common.choice import unavailable
+
+SHARED_FEATURES = frozenset(
+    {
+        "kv_lens", "kv_starts", "block_table", "cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q",
+        "max_seqlen_k", "scale", "causal", "window", "align", "bias", "alibi_slopes", "softcap",
+        "draft_mask", "sinks", "return_lse", "num_splits", "batch_invariant", QUANTIZED,
+    }
+)  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How a call is served. It is made without reading any tensor's values."""
+
+    backend: str
+    _run: Callable[[AttentionCall], Result] = field(repr=False, compare=False)
+    rejected: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """Why each of the other backends does not serve it."""
+    tiles: Config | None = None
+    table_row: Row | None = None
+    scratch_bytes: int = 0
+    notes: Sequence[str] = ()
+    _takes_only_addresses: bool = field(default=False, repr=False, compare=False)
+    """Whether `_run` asks nothing else of q, k and v."""
+    _grow: Callable[..., Plan | None] | None = field(default=None, repr=False, compare=False)
+    """Adapts a plan to more or fewer keys, if it can. It takes the plan, their number, the strides
+    of k and of v, and the shape and strides of any bias."""
+
+    def __str__(self) -> str:
+        lines = [("backend", self.backend)]
+        if self.tiles is not None:
+            lines += [("tiles", str(self.tiles)), ("table row", str(self.table_row))]
+        lines += [("note", note) for note in self.notes]
+        lines += [(f"not {name}", "; ".join(why)) for name, why in self.rejected.items()]
+        return "\n".join(f"{label + ':':<15}{text}" for label, text in lines)
+
+
+class Backend(abc.ABC):
+    name: str
+    features: Collection[str]
+    """A call that uses any other is refused, so that nothing is ever ignored."""
+
+    def limits(self, spec: AttentionSpec) -> list[str]:
+        """Why the call cannot be served on any device. `torch.compile` traces this."""
+        return [f"does not support {name}" for name in spec.features if name not in self.features]
+
+    def why_not(self, spec: AttentionSpec, device: Device) -> list[str]:
+        return unavailable(self.name, device) or self.limits(spec)
+
+    def why_slower(self, call: AttentionCall, spec: AttentionSpec, device: Device) -> list[str]:
+        """Why a later backend should serve a call that this one could. That is no fall-back."""
+        return []
+
+    @abc.abstractmethod
+    def plan(self, call: AttentionCall, spec: AttentionSpec, device: Device) -> Plan:
+        """Raises BackendError for what only trying could show."""
+
+
+def length_faults(spec: AttentionSpec) -> list[str]:
+    is_too_long = max(spec.slots, spec.queries * spec.group, spec.batch) >= MAX_LENGTH
+    return [f"does not support {MAX_LENGTH} or more keys, query rows or sequences"] * is_too_long

@@ -1,0 +1,186 @@
+"""FlashAttention's derivatives, for autograd, forward-mode AD and the tracers.
+
+Where `torch.compile` or `torch.func.linearize` must see a launch, it is inside a custom op. That is
+slow on the host, and drops tangents silently, so they are taken off the inputs here.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from accel._calls.attention import INPUTS, AttentionCall, Result, with_qkv
+from accel._calls.schema import SCHEMA, flatten, unflatten
+from accel._common.torch_state import are_plain, in_dual_level, is_watched, refuse_tangents
+from accel._quant.kv import data_of
+from . import flash_run
+
+_DIFFERENTIABLE = tuple(INPUTS.index(name) for name in ("q", "k", "v", "bias", "sinks"))
+
+
+def new_seed(call: AttentionCall) -> Tensor | None:
+    """Drawn on the device from torch's generator: with no sync, and anew at each replay."""
+    return torch.randint(1 << 62, (), device=call.q.device) if call.dropout_p else None
+
+
+def attend(call: AttentionCall) -> Result:
+    out, lse = _forward(new_seed(call), *flatten(call))
+    return out, lse if call.return_lse else None
+
+
+def attend_eagerly(forward: Callable[..., tuple[Tensor, Tensor]], call: AttentionCall) -> Result:
+    """`forward` is the plan's own launch, which takes the call and the seed."""
+    if is_watched():
+        return attend(call)
+    run = functools.partial(forward, call)
+    out, lse = _Eager.apply(run, new_seed(call), *flatten(call))  # type: ignore[no-untyped-call]
+    return out, lse if call.return_lse else None
+
+
+def attend_duals(call: AttentionCall) -> Result:
+    """For a call in which any of q, k and v may have a tangent."""
+    (q, d_q), (k, d_k), (v, d_v) = (
+        forward_ad.unpack_dual(x) if isinstance(x, Tensor) else (x, None)
+        for x in (call.q, call.k, call.v)
+    )
+    primal: Any = flatten(with_qkv(call, cast(Tensor, q), k, v))
+    out, lse, *tangents = _Dual.apply(d_q, d_k, d_v, new_seed(call), *primal)  # type: ignore[no-untyped-call]
+    if any(x is not None for x in (d_q, d_k, d_v)):
+        out, lse = map(forward_ad.make_dual, (out, lse), tangents)
+    return out, lse if call.return_lse else None
+
+
+@torch.library.custom_op(
+    "accel::flash_forward", mutates_args=(), schema=f"(Tensor? seed, {SCHEMA}) -> (Tensor, Tensor)"
+)
+def _forward(seed: Tensor | None, *flat: Any) -> tuple[Tensor, Tensor]:
+    refuse_tangents()
+    return flash_run.forward(unflatten(flat), seed)
+
+
+@_forward.register_fake
+def _forward_shapes(seed: Tensor | None, *flat: Any) -> tuple[Tensor, Tensor]:
+    return flash_run.new_results(unflatten(flat))
+
+
+@torch.library.custom_op(
+    "accel::flash_jvp",
+    mutates_args=(),
+    schema=f"(Tensor? d_q, Tensor? d_k, Tensor? d_v, Tensor? seed, {SCHEMA}) "
+    "-> (Tensor, Tensor, Tensor, Tensor)",
+)
+def _jvp(*arguments: Any) -> tuple[Tensor, ...]:
+    return _launch_jvp(*arguments)
+
+
+def _launch_jvp(d_q: Any, d_k: Any, d_v: Any, seed: Any, *flat: Any) -> tuple[Tensor, ...]:
+    call = unflatten(flat)
+    tangents = [x if x is None else x.to(call.q.dtype) for x in (d_q, d_k, d_v)]
+    return flash_run.jvp(call, seed, tangents)
+
+
+@_jvp.register_fake
+def _jvp_shapes(d_q: Any, d_k: Any, d_v: Any, seed: Any, *flat: Any) -> tuple[Tensor, ...]:
+    return *_forward_shapes(seed, *flat), *_forward_shapes(seed, *flat)
+
+
+@torch.library.custom_op(
+    "accel::flash_backward",
+    mutates_args=(),
+    schema="(Tensor out, Tensor lse, Tensor d_out, Tensor? d_lse, bool wants_bias, Tensor? seed, "
+    f"{SCHEMA}) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+)
+def _backward(*arguments: Any) -> tuple[Tensor, ...]:
+    return _launch_backward(*arguments)
+
+
+def _launch_backward(*arguments: Any) -> tuple[Tensor, ...]:
+    out, lse, d_out, d_lse, wants_bias, seed, *flat = arguments
+    gradients = flash_run.backward(
+        unflatten(flat), seed, (out, lse), d_out, d_lse, wants_bias=wants_bias
+    )
+    return tuple(out.new_empty(0) if x is None else x for x in gradients)
+
+
+@_backward.register_fake
+def _backward_shapes(*arguments: Any) -> tuple[Tensor, ...]:
+    out, _lse, _d_out, _d_lse, wants_bias, _seed, *flat = arguments
+    call = unflatten(flat)
+    terms = call.bias if wants_bias else None, call.sinks
+    others = (out.new_empty(0) if x is None else x.new_empty(x.shape) for x in terms)
+    return *(torch.empty_like(data_of(x)) for x in (call.q, call.k, call.v)), *others
+
+
+def _refuse_second_derivative(ctx: Any, *gradients: Tensor) -> Any:
+    raise RuntimeError(
+        "accel's Triton attention has no second derivative. Detach its tangent or gradient, or "
+        "pass backend='reference'"
+    )
+
+
+def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+    """`inputs` are the seed and the call."""
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(*output[:2], *inputs[: 1 + len(INPUTS)])
+    ctx.options, ctx.has_tangents = inputs[1 + len(INPUTS) :], len(output) > 2
+
+
+def _gradients(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Tensor | None, ...]:
+    """For the seed and the call."""
+    out, lse, seed, *tensors = ctx.saved_tensors
+    wanted = ctx.needs_input_grad[-len(INPUTS) - len(ctx.options) :]
+    d_out = torch.zeros_like(out) if d_out is None else d_out
+    has_tangents = in_dual_level() and (
+        ctx.has_tangents
+        or any(x is not None and forward_ad.unpack_dual(x)[1] is not None for x in (d_out, d_lse))
+    )
+    wants_bias = wanted[INPUTS.index("bias")]
+    backward = _launch_backward if are_plain((d_out, d_lse)) else _backward
+    found = backward(out, lse, d_out, d_lse, wants_bias, seed, *tensors, *ctx.options)
+    if has_tangents:  # Those of the gradients are second derivatives, and must not pass for zero.
+        found = tuple(forward_ad.make_dual(x, torch.full_like(x, torch.nan)) for x in found)
+    by_position = dict(zip(_DIFFERENTIABLE, found, strict=True))
+    return None, *(by_position.get(i) if is_wanted else None for i, is_wanted in enumerate(wanted))
+
+
+_forward.register_autograd(_gradients, setup_context=_save)
+_backward.register_autograd(_refuse_second_derivative)
+
+
+class _Eager(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, run: Callable[..., Any], seed: Tensor | None, *flat: Any) -> Any:
+        results = run(seed)
+        _save(ctx, (seed, *flat), results)
+        return results
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> Any:
+        return None, *_gradients(ctx, *gradients)
+
+
+class _Dual(torch.autograd.Function):
+    """Unlike a custom op's own autograd, this can be applied under `torch.func.jvp`."""
+
+    @staticmethod
+    def forward(d_q: Any, d_k: Any, d_v: Any, seed: Tensor | None, *flat: Any) -> Any:
+        if is_watched():
+            return _jvp(d_q, d_k, d_v, seed, *flat)
+        if any(x is not None for x in (d_q, d_k, d_v)):
+            return _launch_jvp(d_q, d_k, d_v, seed, *flat)
+        return flash_run.forward(unflatten(flat), seed)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+        _d_q, _d_k, _d_v, *seed_and_call = inputs
+        _save(ctx, seed_and_call, output)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> Any:
+        d_out, d_lse, *of_tangents = gradients
+        if any(x is not None for x in of_tangents):
+            _refuse_second_derivative(ctx)
+        return None, None, None, *_gradients(ctx, d_out, d_lse)

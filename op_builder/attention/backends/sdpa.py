@@ -1,0 +1,77 @@
+"""The fall-backs that need nothing but torch."""
+
+import functools
+
+from accel._calls.attention import QUANTIZED, RAGGED_FEATURES, AttentionCall, AttentionSpec
+from accel._common.torch_state import (
+    GRADIENTS,
+    SLOPE_GRADIENTS,
+    SUBCLASSES,
+    TANGENTS,
+    TERM_TANGENTS,
+    TRANSFORMS,
+)
+from accel._platform.device import Device
+from accel.kernels.fallback import reference, sdpa
+from accel.kernels.fallback.blocks import Attend, attend_in_blocks
+from . import fused_sdpa
+from .base import SHARED_FEATURES, Backend, Plan
+
+_FORWARD_MODE = {TANGENTS, TERM_TANGENTS, TRANSFORMS}
+
+
+def can_read_values(spec: AttentionSpec, device: Device) -> bool:
+    """Whether a call's lengths can be looked at for free."""
+    return device.vendor == "cpu" and not spec.uses(TANGENTS, TRANSFORMS, SUBCLASSES)
+
+
+def _knows_lengths(spec: AttentionSpec, device: Device) -> bool:
+    return can_read_values(spec, device) or not spec.uses(*RAGGED_FEATURES)
+
+
+class ReferenceBackend(Backend):
+    name = "reference"
+    features = SHARED_FEATURES | {
+        "dropout_p",
+        "out_dtype",
+        GRADIENTS,
+        SLOPE_GRADIENTS,
+        SUBCLASSES,
+        *_FORWARD_MODE,
+    }
+
+    def why_not(self, spec: AttentionSpec, device: Device) -> list[str]:
+        reasons = super().why_not(spec, device)
+        if spec.uses("batch_invariant") and not _knows_lengths(spec, device):
+            reasons.append("does not support batch_invariant with lengths that it cannot read")
+        return reasons
+
+    def step(self, spec: AttentionSpec, on_cpu: bool) -> Attend:
+        return reference.attend
+
+    def plan(self, call: AttentionCall, spec: AttentionSpec, device: Device) -> Plan:
+        on_host = _knows_lengths(spec, device)
+        attend = self.step(spec, device.vendor == "cpu")
+        notes = []
+        if not on_host:
+            notes.append("unused slots are masked rather than skipped, to avoid a sync")
+        if attend is reference.attend and self.name != "reference":
+            notes.append("scores are formed explicitly: SDPA cannot express all of the options")
+        run = functools.partial(attend_in_blocks, spec=spec, attend=attend, on_host=on_host)
+        return Plan(self.name, run, notes=notes)
+
+
+class SdpaBackend(ReferenceBackend):
+    name = "sdpa"
+    features = ReferenceBackend.features - _FORWARD_MODE
+
+    def plan(self, call: AttentionCall, spec: AttentionSpec, device: Device) -> Plan:
+        return fused_sdpa.plan(self.name, call, spec, device) or super().plan(call, spec, device)
+
+    def step(self, spec: AttentionSpec, on_cpu: bool) -> Attend:
+        if spec.uses("softcap", "num_splits"):
+            return reference.attend
+        if not spec.uses("sinks", "return_lse", QUANTIZED):
+            return sdpa.attend
+        is_fusable = spec.head_dim == spec.value_dim and not spec.uses("dropout_p", GRADIENTS)
+        return sdpa.attend_with_lse if on_cpu and is_fusable else reference.attend

@@ -1,0 +1,89 @@
+"""Plans a call for the split-K kernel."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from accel._calls.attention import QUANTIZED, AttentionCall, AttentionSpec
+from accel._common.records import changed
+from accel._platform.device import Device
+from accel._quant.formats import FORMATS
+from accel._tuning.config import Config
+from accel._tuning.kernels import TuningKey, bucket
+from accel._tuning.lookup import find_row
+from accel._tuning.table import Row
+from accel.kernels.attention.arguments import row_copies
+from accel.kernels.runtime.sizes import MAX_BLOCK, cdiv
+from accel.kernels.splitk.grid import wanted_rows
+from ...common import triton_support
+from . import flash
+from .base import Plan
+
+if TYPE_CHECKING:
+    from accel.kernels.splitk.launch import Run, SplitK
+
+OP = "splitk_attn"
+_MAX_HEAD_DIM = MAX_BLOCK + 64  # A block and a tail.
+
+
+def tuning_key(spec: AttentionSpec) -> TuningKey:
+    bits = 8 * spec.dtype.itemsize
+    if bits == 16 and spec.k_encoding is not None and spec.v_encoding is not None:
+        bits = max(FORMATS[encoding.format].bits for encoding in (spec.k_encoding, spec.v_encoding))
+    return (
+        ("cache", f"{bits}-bit"),
+        bucket(OP, "head_dim", max(spec.head_dim, spec.value_dim)),
+        bucket(OP, "rows", wanted_rows(spec) * row_copies(spec)),
+        ("paged", spec.page_size > 0),
+    )
+
+
+def head_size_faults(head_dim: int, value_dim: int) -> list[str]:
+    if head_dim <= _MAX_HEAD_DIM and value_dim <= MAX_BLOCK:
+        return []
+    return [f"does not support head sizes over {_MAX_HEAD_DIM}, or {MAX_BLOCK} for V"]
+
+
+def fitted(call: AttentionCall, spec: AttentionSpec, device: Device, config: Config) -> SplitK:
+    from accel.kernels.splitk.launch import SplitK
+
+    lower = functools.partial(SplitK, call, spec, device)
+    return triton_support.fitted(lower, config, device, call.q.device)
+
+
+def plan(call: AttentionCall, spec: AttentionSpec, device: Device) -> Plan:
+    row = find_row(device, OP, tuning_key(spec))
+    with triton_support.building():
+        return _split_plan(fitted(call, spec, device, row.config), row)
+
+
+def _split_plan(launch: SplitK, row: Row) -> Plan:
+    @functools.lru_cache(maxsize=8)
+    def for_tiles(key_tiles: int) -> tuple[Callable[..., Run | None], int, list[str]]:
+        grown = launch.with_key_tiles(key_tiles)
+        return grown.binder(), 4 * grown.scratch_floats, _notes(grown, row)
+
+    def grow(plan: Plan, keys: int, *layouts: Any) -> Plan | None:
+        bind, scratch, notes = for_tiles(cdiv(keys, launch.config.block_n))
+        run = bind(keys, *layouts)
+        return run and changed(plan, _run=run, scratch_bytes=scratch, notes=notes)
+
+    # With more rows, the number of keys has a say in which kernel runs.
+    can_grow = launch.can_grow and wanted_rows(launch.spec) <= flash.MOST_DECODE_ROWS
+    return Plan(
+        "triton", launch.bind(), {}, launch.config, row, 4 * launch.scratch_floats,
+        _notes(launch, row),
+        _takes_only_addresses=not launch.spec.uses(QUANTIZED),
+        _grow=grow if can_grow else None,
+    )  # fmt: skip
+
+
+def _notes(launch: SplitK, row: Row) -> list[str]:
+    notes = [
+        f"split-K, with {launch.grid.workers} workers for each of {launch.spec.kv_heads} KV heads"
+    ]
+    if launch.variant.v_in_k:
+        notes.append("V is the start of K, and is read with it")
+    return [*notes, *triton_support.adaptation(launch.config, row)]

@@ -1,0 +1,36 @@
+"""The Triton backend: split-K for few queries, and FlashAttention for the rest."""
+
+from accel._calls.attention import AttentionCall, AttentionSpec
+from accel._platform.device import Device
+from ...common import triton_support
+from . import flash, fused_sdpa, splitk
+from .base import SHARED_FEATURES, Backend, Plan, length_faults
+
+
+def _takes_flash(spec: AttentionSpec, device: Device) -> bool:
+    return spec.uses(*flash.FEATURES) or flash.is_prefill(spec, device)
+
+
+class TritonBackend(Backend):
+    name = "triton"
+    features = SHARED_FEATURES | {"out_dtype", *flash.FEATURES}
+
+    def limits(self, spec: AttentionSpec) -> list[str]:
+        reasons = super().limits(spec) + triton_support.unsupported_dtype(spec.dtype)
+        reasons += splitk.head_size_faults(spec.head_dim, spec.value_dim)
+        return reasons + (flash.why_not(spec) if spec.uses(*flash.FEATURES) else [])
+
+    def why_not(self, spec: AttentionSpec, device: Device) -> list[str]:
+        # Lengths are not among the limits, as comparing them would tie a traced graph to them.
+        return super().why_not(spec, device) + length_faults(spec)
+
+    def why_slower(self, call: AttentionCall, spec: AttentionSpec, device: Device) -> list[str]:
+        is_slower = _takes_flash(spec, device) and fused_sdpa.takes_cudnn(call, spec, device)
+        return ["the tuning table has cuDNN as faster for plain, dense work"] * is_slower
+
+    def plan(self, call: AttentionCall, spec: AttentionSpec, device: Device) -> Plan:
+        device = triton_support.scheduled_as(device)
+        if _takes_flash(spec, device):
+            return flash.plan(call, spec, device)
+
+        return splitk.plan(call, spec, device)

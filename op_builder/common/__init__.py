@@ -1,0 +1,1 @@
+"""What the builders share. Nothing here knows any one op."""

@@ -1,0 +1,128 @@
+"""The one rule by which every op, eager or compiled, built in or not, gets its backend."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from accel._common.torch_state import constant_while_tracing
+from accel._platform import env
+from accel._platform.device import Device, describe
+from . import ipex_support, triton_support
+from .errors import BackendError, announce_fallback, refusal
+
+T = TypeVar("T")
+Reasons = Callable[[str], Sequence[str]]
+"""From a backend's name to the reasons against it."""
+
+KERNEL_OR_TORCH = ("triton", "reference", "sdpa", "ipex")
+"""The backends of an op with one Triton kernel. The last three are the same plain torch."""
+
+
+def requested_backend(argument: object) -> str | None:
+    if argument is None:
+        return env.backend()
+    if not isinstance(argument, str) or argument not in env.BACKENDS:
+        raise ValueError(f"backend: expected one of {', '.join(env.BACKENDS)}, got {argument!r}")
+    return argument
+
+
+def unavailable(name: str, device: Device) -> list[str]:
+    """Why the backend `name` can serve no call at all on `device`."""
+    if name == "triton":
+        return triton_support.unavailable(device)
+    return ipex_support.unavailable(device) if name == "ipex" else []
+
+
+def choose(
+    requested: str | None,
+    device: Device,
+    names: Iterable[str],
+    why_not: Reasons,
+    prepare: Callable[[str], T],
+    why_slower: Reasons = lambda name: (),
+) -> tuple[T, dict[str, Sequence[str]]]:
+    """Prepares the requested backend, or else the first of `names` with no reason against it.
+
+    Also returns the reasons against those that came before. `prepare` raises BackendError for what
+    only trying can show. Passing over Triton is a fall-back, unless another backend is faster.
+    """
+    env.strict()  # Reports a misspelt ACCEL_STRICT before the day that it matters.
+    rejected: dict[str, Sequence[str]] = {}
+    is_outpaced = False
+    for name in names if requested is None else [requested]:
+        reasons = why_not(name)
+        if requested is None and not reasons:
+            is_interpreter = name == "triton" and device.vendor == "cpu"
+            reasons = ["the interpreter runs only when it is requested"] * is_interpreter
+            reasons = reasons or why_slower(name)
+            is_outpaced |= bool(reasons)
+        if not reasons:
+            try:
+                prepared = prepare(name)
+            except BackendError as error:
+                if requested is not None:
+                    raise refusal({name: [str(error)]}) from error
+                reasons = [str(error)]
+            else:
+                if "triton" in rejected and not is_outpaced:
+                    announce_fallback(device, name, rejected["triton"])
+                return prepared, rejected
+        rejected[name] = reasons
+    raise refusal(rejected)
+
+
+def bind_kernel(
+    backend: str | None, device: Device, limits: Callable[[], list[str]], bind: Callable[[], T]
+) -> T | None:
+    """Chooses among `KERNEL_OR_TORCH`. Returns the bound kernel, or None for plain torch."""
+
+    def why_not(name: str) -> list[str]:
+        return unavailable(name, device) or (limits() if name == "triton" else [])
+
+    def prepare(name: str) -> T | None:
+        with triton_support.building():
+            return bind() if name == "triton" else None
+
+    return choose(requested_backend(backend), device, KERNEL_OR_TORCH, why_not, prepare)[0]
+
+
+def choose_while_tracing(
+    backend: str | None,
+    like: Tensor,
+    limits: Mapping[str, Sequence[str]],
+    names: Sequence[str] = KERNEL_OR_TORCH,
+    slower: Sequence[str] = (),
+) -> str:
+    """`choose` under `torch.compile`. `limits` holds each backend's reasons to refuse the call."""
+    reasons = tuple([(name, tuple(limits.get(name, ()))) for name in names])
+    name, message = _constant_choice(backend, str(like.device), reasons, tuple(slower))
+    if message:  # Raised in traced code, it keeps its type.
+        raise BackendError(message)
+    return name
+
+
+@constant_while_tracing
+def _constant_choice(
+    backend: str | None, where: str, pairs: Any, slower: Sequence[str]
+) -> tuple[str, str]:
+    device, limits = describe(torch.device(where)), dict(pairs)
+    try:
+        return choose(
+            requested_backend(backend), device, limits,
+            lambda name: unavailable(name, device) or limits[name],
+            str, lambda name: ["the compiler fuses plain torch"] * (name in slower),
+        )[0], ""  # fmt: skip
+    except BackendError as error:
+        return "", str(error)
+
+
+def unsupported(needs: Sequence[str], dtypes: Sequence[torch.dtype]) -> list[str]:
+    """The reasons to refuse `needs` that a kernel would drop, and dtypes that it cannot take."""
+    reasons = [f"does not support {need}" for need in needs]
+    for dtype in dtypes:
+        reasons += triton_support.unsupported_dtype(dtype)
+    return list(dict.fromkeys(reasons))

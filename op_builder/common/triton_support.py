@@ -1,0 +1,113 @@
+"""Whether Triton can be used at all. It is probed by import: vendors ship it under other names."""
+
+import contextlib
+import dataclasses
+import functools
+import importlib
+import re
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol, TypeVar
+
+import torch
+
+from accel._common.torch_state import constant_while_tracing
+from accel._platform import env
+from accel._platform.device import TARGETS, Device, capabilities
+from accel._platform.vendors import GPU_VENDORS, VENDORS
+from accel._tuning.config import Config
+from accel._tuning.table import Row
+from accel.kernels.runtime.failures import root_cause
+from .errors import BackendError
+
+DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+
+_OLDEST = (3, 4)
+# The interpreter borrows a small card's schedule, so that tests on a CPU split and merge too.
+_INTERPRETER = dataclasses.replace(TARGETS["sm90"], arch="interpreter", compute_units=4)
+
+
+class _Lowered(Protocol):
+    kernel: Any
+
+
+Lowered = TypeVar("Lowered", bound=_Lowered)
+
+
+def unavailable(device: Device) -> list[str]:
+    if device.vendor not in VENDORS:
+        known = ", ".join(GPU_VENDORS)
+        return [f"accel uses Triton only on {known}, and this device is {device.vendor}"]
+    if device.vendor == "cpu" and not env.interpreting():
+        return ["needs a GPU, or TRITON_INTERPRET=1 for CPU tensors"]
+    if reason := capabilities(device).why_no_triton:
+        return [reason]
+    return list(_import_faults())
+
+
+def cannot_compile(device: Device) -> list[str]:
+    if device.vendor == "cpu":
+        return ["needs a GPU"]
+    return ["TRITON_INTERPRET is set"] if env.interpreting() else unavailable(device)
+
+
+def unsupported_dtype(dtype: torch.dtype) -> list[str]:
+    if dtype not in DTYPES:
+        return [f"does not support {dtype}"]
+    if dtype == torch.bfloat16 and _is_interpreting():
+        return ["Triton's interpreter miscomputes bfloat16"]
+    return []
+
+
+@constant_while_tracing
+def _is_interpreting() -> bool:
+    return env.interpreting()
+
+
+def build_failure(error: BaseException) -> str:
+    return f"the kernel could not be built or loaded: {root_cause(error)}"
+
+
+@contextlib.contextmanager
+def building() -> Iterator[None]:
+    try:
+        yield
+    except BackendError:
+        raise
+    except Exception as error:  # Compilers and drivers raise many types.
+        raise BackendError(build_failure(error)) from error
+
+
+def scheduled_as(device: Device) -> Device:
+    return _INTERPRETER if device.vendor == "cpu" else device
+
+
+def fitted(
+    lower: Callable[[Config], Lowered], config: Config, device: Device, where: torch.device
+) -> Lowered:
+    """Compiles a kernel, shrinking `config` until it fits the device's shared memory."""
+    candidate: Config | None = config
+    while candidate is not None:
+        lowered = lower(candidate)
+        if lowered.kernel.fits(device, where):
+            return lowered
+        candidate = candidate.smaller()
+    raise BackendError(f"no tile fits in {device.shared_memory} bytes of shared memory")
+
+
+def adaptation(used: Config, row: Row) -> list[str]:
+    note = f"to fit registers and shared memory, the row's {row.config} was adapted"
+    return [note] * (used != row.config)
+
+
+@functools.cache
+def _import_faults() -> tuple[str, ...]:
+    try:
+        version = importlib.import_module("triton").__version__
+        if tuple(map(int, re.findall(r"\d+", version)[:2])) < _OLDEST:
+            return (f"needs Triton {_OLDEST[0]}.{_OLDEST[1]} or newer, found {version}",)
+        importlib.import_module("accel.kernels.splitk.launch")
+    except Exception as error:  # A broken install can raise anything.
+        if isinstance(error, ModuleNotFoundError) and error.name == "triton":
+            return ("Triton is not installed; use your vendor's build, or the 'triton' extra",)
+        return (f"Triton could not be imported: {root_cause(error)}",)
+    return ()

@@ -1,0 +1,53 @@
+"""Finds the fastest setting that is also right, for one class of call."""
+
+import abc
+import time
+from collections.abc import Iterable
+
+import torch
+
+from accel._platform.device import Device, capabilities
+from accel._platform.vendor import Options
+from accel._platform.vendors import find_vendor
+from accel._tuning.config import Config
+from accel._tuning.kernels import honoured
+
+_FINALISTS = 4
+
+
+def likely_options(op: str, device: Device) -> list[Options]:
+    """The sets of the vendor's options to try on the kernel `op`, the likeliest first."""
+    vendor = find_vendor(device.vendor)
+    return [honoured(op, vendor, options) for options in capabilities(device).likely_options]
+
+
+class Tuner(abc.ABC):
+    def __init__(self, device: Device, torch_device: torch.device) -> None:
+        self._device, self._torch_device = device, torch_device
+        self.wrong: list[Config] = []
+
+    @abc.abstractmethod
+    def microseconds(self, config: Config, repeats: int) -> float | None:
+        """The geometric mean over the workloads, or None for a setting that must not be used."""
+
+    def launches(self, compiled: Config) -> list[Config]:
+        """The settings that share this one's binary."""
+        return [compiled]
+
+    def best(self, configs: Iterable[Config], deadline: float) -> Config | None:
+        """Raises TimeoutError at the deadline, as a partial search could choose a poor setting."""
+        times = {}
+        for compiled in configs:
+            if time.monotonic() > deadline:
+                raise TimeoutError
+            # Each timing's graph leaves a pool of memory, which nothing else would give back.
+            if self._torch_device.type != "cpu":
+                torch.get_device_module(self._torch_device.type).empty_cache()
+            for config in self.launches(compiled):
+                if (microseconds := self.microseconds(config, repeats=2)) is None:
+                    break
+                times[config] = microseconds
+        # The leaders are often within the noise of a short timing, so they race again.
+        finalists = sorted(times, key=times.__getitem__)[:_FINALISTS]
+        final = {config: us for config in finalists if (us := self.microseconds(config, 9))}
+        return min(final, key=final.__getitem__, default=None)

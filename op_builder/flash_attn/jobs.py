@@ -1,0 +1,115 @@
+"""The variants of the FlashAttention kernels that are compiled ahead of use."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from accel._calls.attention import AttentionCall
+from accel._calls.validate import validate
+from accel._platform.device import Device
+from accel._quant.kv import data_of
+from accel._samples.workload import (
+    META,
+    Variation,
+    Workload,
+    as_given,
+    variation_name,
+    with_every_term,
+    without_lengths,
+)
+from accel._tuning.config import Config
+from accel.kernels.flash.arguments import Extras
+from ..attention.backends import flash_run
+from ..attention.backends.flash_run import BACKWARD_KV, BACKWARD_Q, FORWARD, JVP
+from ..common.hooks import Job
+
+KERNELS = (FORWARD, BACKWARD_Q, BACKWARD_KV, JVP)
+Case = tuple[str, Workload, Variation]
+
+
+def sample_extras(name: str, call: AttentionCall) -> Extras:
+    """What the kernel `name` is given for contiguous derivatives, with nothing written in it."""
+    (out, lse), (d_out, d_lse) = (flash_run.new_results(call) for _ in range(2))
+    d_q, d_k, d_v = (None,) * 3 if name == FORWARD else flash_run.new_gradients(call)
+    results, terms = {"out": out, "lse": lse}, {"d_out": d_out, "row_terms": lse.repeat(2, 1, 1)}
+    extras: dict[str, Any] = {
+        FORWARD: results,
+        BACKWARD_Q: results | terms | {"d_q": d_q},
+        BACKWARD_KV: terms | {"d_k": d_k, "d_v": d_v},
+        JVP: results | {"d_out": d_out, "d_lse": d_lse, "d_q": d_q, "d_k": d_k, "d_v": d_v},
+    }
+    return {
+        **extras[name],
+        "seed": out.new_zeros((), dtype=torch.int64) if call.dropout_p else None,
+    }
+
+
+def packed_with_dropout(call: AttentionCall) -> AttentionCall:
+    sequences = torch.arange(len(call.q) + 1, device=call.q.device)
+    q, k, v = (data_of(x).flatten(0, 1) for x in (call.q, call.k, call.v))
+    packed = AttentionCall(q, k, v, causal=True, dropout_p=0.1)
+    q_offsets, k_offsets = sequences * call.q.shape[1], sequences * call.k.shape[1]
+    return packed._replace(cu_seqlens_q=q_offsets, cu_seqlens_k=k_offsets)
+
+
+def _compile(case: Case, config: Config | None, device: Device) -> Any:
+    name, workload, variation = case
+    call = variation(workload.call(META))
+    spec, extras = validate(call), sample_extras(name, call)
+    if config is None:
+        row = flash_run.row_of(name, spec, device)
+        launch = flash_run.fitted(name, call, spec, extras, device, row.config)
+    else:
+        from accel.kernels.flash.launch import Flash
+
+        launch = Flash(name, call, spec, extras, device, config)
+    return launch.kernel.binary(device, META)
+
+
+def kernel_job(case: Case, config: Config | None = None) -> Job:
+    """With the device's table row, unless `config` is given."""
+    name, workload, variation = case
+    label = f"{name}, {str(workload).partition(', ')[2]}, {variation_name(variation)}"
+    return Job(label, partial(_compile, case, config), _may_spill=True)
+
+
+def for_models(models: Sequence[Workload]) -> list[Job]:
+    """Training on dense batches, and prefill into the model's cache."""
+    cases: list[Case] = []
+    for model in models:
+        if model.head_dim <= flash_run.MAX_HEAD_DIM:
+            prefill = replace(model, queries=64)
+            plain = replace(prefill, page_size=0, cache=None, value_dim=0)
+            cases += [(name, plain, without_lengths) for name in KERNELS if name != JVP]
+            cases.append((FORWARD, prefill, as_given))
+    return [kernel_job(case) for case in dict.fromkeys(cases)]
+
+
+def class_cases() -> list[Case]:
+    """One for each row that a table can have."""
+    return [
+        (name, Workload((64, 64), 8, 2, dim, dtype, 64), without_lengths)
+        for dtype, dim, name in itertools.product(
+            (torch.bfloat16, torch.float32), (128, 64, 256), KERNELS
+        )
+    ]
+
+
+def for_coverage() -> list[Job]:
+    odd = Workload((64, 64), 6, 2, 40, torch.float16, 64)
+    branches: list[Case] = [
+        *(
+            (name, odd, variation)
+            for variation in (with_every_term, packed_with_dropout)
+            for name in KERNELS
+        ),
+        *(
+            (FORWARD, replace(odd, head_dim=64, page_size=16, cache=x), as_given)
+            for x in (None, "fp8", "int4_g2")
+        ),
+    ]
+    return [kernel_job(case) for case in (*class_cases(), *branches)]

@@ -1,0 +1,14 @@
+"""The builder of the op that quantises and appends to KV caches."""
+
+from ..builder import BuiltInBuilder
+from . import checks, jobs
+from .op import KVCacheOp
+
+
+class KVCacheBuilder(BuiltInBuilder):
+    NAME = "kv_cache"
+    _KERNEL_FOLDERS = ("append",)
+    _JOBS, _CHECKS = jobs, checks
+
+    def create(self) -> KVCacheOp:
+        return KVCacheOp()

@@ -1,0 +1,18 @@
+"""The builder of the op that quantises to MXFP and multiplies by it."""
+
+from ..builder import BuiltInBuilder
+from . import checks, jobs, tune
+from .op import ScaledMatmulOp
+
+
+class ScaledMatmulBuilder(BuiltInBuilder):
+    NAME = "scaled_matmul"
+    _KERNEL_FOLDERS = "matmul", "append"
+    _JOBS, _CHECKS = jobs, checks
+    _tuning_tasks = staticmethod(tune.tasks)
+
+    def create(self) -> ScaledMatmulOp:
+        return ScaledMatmulOp()
+
+    def _model_jobs(self, model: object) -> None:
+        """A model's attention shape says nothing of its weights."""

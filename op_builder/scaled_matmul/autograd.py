@@ -1,0 +1,140 @@
+"""A block-scaled product for autograd and the tracers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from accel._calls.matmul import MatmulCall, validate_matmul
+from accel._common.torch_state import (
+    GRADIENTS,
+    TRANSFORMS,
+    is_watched,
+    refuse_tangents,
+    transforms_active,
+)
+from accel._quant.formats import MX_BLOCK
+from accel.kernels.fallback import matmul as torch_matmul
+from accel.kernels.fallback.matmul import IN_TORCH
+from accel.kernels.runtime import workspace
+from ..common.choice import choose_while_tracing, unsupported
+from .plan import MatmulPlan, find_plan
+
+
+def multiply(call: MatmulCall) -> Tensor:
+    if torch.compiler.is_compiling() or is_watched():
+        return _traced(call)
+    plan = find_plan(call)
+    if plan.needs != (GRADIENTS,):  # With any other need, the route is plain torch.
+        return plan.forward(call)
+    out: Tensor = _Linear.apply(plan, *call)  # type: ignore[no-untyped-call]
+    return out
+
+
+def _not_a_view(out: Tensor) -> Tensor:
+    """Autograd would not let a view that a custom function made be changed in place."""
+    return out if out._base is None else out.detach()
+
+
+def _save(ctx: Any, call: MatmulCall) -> None:
+    """Only the codes are kept for the backward pass, which decodes them again."""
+    ctx.save_for_backward(call.w, call.w_scales)
+    ctx.w_format, ctx.backend, ctx.x_dtype = call.w_format, call.backend, call.x.dtype
+    ctx.bias_dtype = None if call.bias is None else call.bias.dtype
+
+
+def _with_weights(x: Tensor, w: Tensor, scales: Tensor, format: str, backend: Any) -> MatmulCall:
+    return MatmulCall(x, None, w, scales, None, None, format, None, backend)
+
+
+def _gradients(ctx: Any, d_out: Tensor, gradient_of_x: Callable[..., Tensor]) -> list[Any]:
+    """One for each field of the call, which are the last inputs."""
+    fields, found = MatmulCall._fields, {}
+    wanted = dict(zip(fields, ctx.needs_input_grad[-len(fields) :], strict=True))
+    if wanted["x"]:
+        weights = *ctx.saved_tensors, ctx.w_format, ctx.backend
+        found["x"] = gradient_of_x(d_out.to(ctx.x_dtype), *weights)
+    if wanted["bias"]:
+        dtype = torch.promote_types(d_out.dtype, ctx.bias_dtype)
+        found["bias"] = d_out[None].flatten(0, -2).sum(0, dtype=dtype).to(ctx.bias_dtype)
+    return [found.get(name) for name in fields]
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, plan: MatmulPlan, *arguments: Any) -> Tensor:
+        ctx.plan, call = plan, MatmulCall(*arguments)
+        _save(ctx, call)
+        return _not_a_view(plan.forward(call))
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> Any:
+        def gradient_of_x(d_out: Tensor, *weights: Any) -> Any:
+            return ctx.plan.gradient_of_x(d_out, _with_weights(d_out, *weights))
+
+        return None, *_gradients(ctx, d_out, gradient_of_x)
+
+
+def _traced(call: MatmulCall) -> Tensor:
+    spec = validate_matmul(call)
+    if transforms_active():  # A custom op would give zero tangents.
+        choose_while_tracing(call.backend, call.w, {"triton": unsupported([TRANSFORMS], ())})
+        return torch_matmul.multiply(call, spec, IN_TORCH)
+    out: Tensor = _matmul_op(*call)
+    return out
+
+
+_SCHEMA = (
+    "Tensor x, Tensor? x_scales, Tensor w, Tensor w_scales, Tensor? bias, str? x_format, "
+    "str w_format, ScalarType? out_dtype, str? backend"
+)
+
+
+@torch.library.custom_op("accel::scaled_matmul", mutates_args=(), schema=f"({_SCHEMA}) -> Tensor")
+def _matmul_op(*arguments: Any) -> Tensor:
+    refuse_tangents()
+    call = MatmulCall(*arguments)
+    with workspace.keeping_nothing():
+        return _not_a_view(find_plan(call).forward(call))
+
+
+@_matmul_op.register_fake
+def _matmul_shape(*arguments: Any) -> Tensor:
+    call = MatmulCall(*arguments)
+    spec = validate_matmul(call)
+    return call.w.new_empty(spec.out_shape, dtype=spec.out_dtype)
+
+
+@torch.library.custom_op(
+    "accel::scaled_matmul_backward",
+    mutates_args=(),
+    schema="(Tensor d_out, Tensor w, Tensor w_scales, str w_format, str? backend) -> Tensor",
+)
+def _backward_op(d_out: Tensor, *weights: Any) -> Tensor:
+    call = _with_weights(_backward_shape(d_out, *weights), *weights)
+    return find_plan(call).gradient_of_x(d_out, call).contiguous()
+
+
+@_backward_op.register_fake
+def _backward_shape(d_out: Tensor, w: Tensor, w_scales: Tensor, *_: Any) -> Tensor:
+    return d_out.new_empty((*d_out.shape[:-1], w_scales.shape[1] * MX_BLOCK))
+
+
+_matmul_op.register_autograd(
+    lambda ctx, d_out: tuple(_gradients(ctx, d_out, _backward_op)),
+    setup_context=lambda ctx, inputs, output: _save(ctx, MatmulCall(*inputs)),
+)
+
+
+def _second_gradient(ctx: Any, d_x: Tensor) -> Any:
+    w, scales = ctx.saved_tensors
+    d_out = _matmul_op(*_with_weights(d_x, w, scales, ctx.w_format, ctx.backend))
+    return d_out, None, None, None, None
+
+
+_backward_op.register_autograd(
+    _second_gradient, setup_context=lambda ctx, inputs, output: _save(ctx, _with_weights(*inputs))
+)

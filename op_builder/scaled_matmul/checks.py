@@ -1,0 +1,45 @@
+"""The block-scaled product's self-test."""
+
+from __future__ import annotations
+
+from functools import partial
+
+import torch
+
+from accel._calls.matmul import MatmulSpec, as_matmul_call
+from ..common.accuracy import TOLERANCE, relative_error
+from ..common.hooks import Check
+from . import autograd, jobs
+from .op import ScaledMatmulOp
+
+
+def _error(spec: MatmulSpec, backend: str, device: torch.device) -> float:
+    """Against plain torch on the CPU, where no fault of the device can reach it."""
+    quantize = ScaledMatmulOp().quantize_mx
+    x, w, bias = torch.randn(spec.m, spec.k), torch.randn(spec.n, spec.k), torch.randn(spec.n)
+    x, bias = x if spec.x_format else x.to(spec.dtype), bias.to(spec.out_dtype)
+
+    def exact(factor: torch.Tensor, format: str | None) -> torch.Tensor:
+        if format is None:
+            return factor.double()
+        return quantize(factor, format, backend="reference").dequantize(torch.float64)
+
+    expected = exact(x, spec.x_format) @ exact(w, spec.w_format).T + bias
+    x, w = x.to(device), w.to(device)
+    factor = x if spec.x_format is None else quantize(x, spec.x_format, backend=backend)
+    weights = quantize(w, spec.w_format, backend=backend)
+    call = as_matmul_call(factor, weights, bias.to(device), spec.out_dtype, backend)
+    return relative_error(autograd.multiply(call), expected)
+
+
+def checks() -> list[Check]:
+    half, bf16 = torch.float16, torch.bfloat16
+    specs = [
+        MatmulSpec((3,), 40, 2048, "mxfp4", None, bf16, bf16, bf16),
+        MatmulSpec((40,), 77, 96, "mxfp8", None, half, half, half),
+        MatmulSpec((300,), 16, 64, "mxfp4", None, half, half, half),
+        MatmulSpec((5,), 24, 512, "mxfp4", "mxfp8", bf16, half, half),
+    ]
+    return [
+        Check(jobs.label(spec), TOLERANCE[spec.out_dtype], partial(_error, spec)) for spec in specs
+    ]

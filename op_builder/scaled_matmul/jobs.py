@@ -1,0 +1,91 @@
+"""The variants of the block-scaled kernels that are compiled ahead of use."""
+
+import itertools
+import re
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from accel._calls.matmul import MatmulSpec
+from accel._platform.device import Device, capabilities
+from accel._quant.formats import MX_FORMATS
+from accel._samples.workload import META
+from accel._tuning.config import Config
+from accel._tuning.kernels import TUNED_KERNELS
+from accel._tuning.lookup import find_row
+from ..common.hooks import Job
+from . import plan
+from .plan import OP, tuning_key
+
+_SIZE = 8192
+
+
+def usual(rows: int, format: str, is_x_scaled: bool = False) -> MatmulSpec:
+    x_format, dtype = format if is_x_scaled else None, torch.bfloat16
+    return MatmulSpec((rows,), _SIZE, _SIZE, format, x_format, dtype, dtype)
+
+
+def class_specs() -> list[MatmulSpec]:
+    """One for each row that a table can have."""
+    classes = itertools.product((False, True), TUNED_KERNELS[OP].fields["rows"], MX_FORMATS)
+    return [usual(rows, format, is_x_scaled) for is_x_scaled, rows, format in classes]
+
+
+def label(spec: MatmulSpec) -> str:
+    x = spec.x_format or str(spec.dtype).removeprefix("torch.")
+    bias = "" if spec.bias_dtype is None else ", with a bias"
+    return f"{spec.m} x {spec.k} of {x} by {spec.n} rows of {spec.w_format}{bias}"
+
+
+def _compile(spec: MatmulSpec, config: Config | None, device: Device) -> Any:
+    config = config or find_row(device, OP, tuning_key(spec)).config
+    return plan.fitted(spec, device, config, META).kernel.binary(device, META)
+
+
+def _compile_natively(spec: MatmulSpec, device: Device) -> Any:
+    binary = _compile(spec, None, device)
+    if native := capabilities(device).scaled_mma:
+        stage, instruction = native
+        if not re.search(instruction, binary.asm[stage]):
+            raise AssertionError(f"no block-scaled instruction in the output for {device.arch}")
+    return binary
+
+
+def _compile_decoder(format: str, k: int, dtype: torch.dtype, device: Device) -> Any:
+    from accel.kernels.matmul.launch import Dequantize
+
+    return Dequantize(format, k, dtype, device).kernel.binary(device, META)
+
+
+def matmul_job(spec: MatmulSpec, config: Config | None = None) -> Job:
+    """With the device's table row, unless `config` is given."""
+    return Job(label(spec), partial(_compile, spec, config))
+
+
+def _decoder_job(format: str, k: int = _SIZE, dtype: torch.dtype = torch.bfloat16) -> Job:
+    return Job(f"{format} to {dtype}, rows of {k}", partial(_compile_decoder, format, k, dtype))
+
+
+def for_models(models: object) -> list[Job]:
+    """The same for every model."""
+    plain = [spec for spec in class_specs() if spec.x_format is None and spec.m <= 256]
+    return [*map(matmul_job, plain), *map(_decoder_job, MX_FORMATS)]
+
+
+def for_coverage() -> list[Job]:
+    specs = sorted(class_specs(), key=lambda spec: (spec.m, spec.w_format))
+    odd = MatmulSpec((5,), 77, 2880, "mxfp4", None, torch.float16, torch.float32, torch.float16)
+    branches = odd, replace(odd, w_format="mxfp8", x_format="mxfp4", dtype=torch.bfloat16)
+    return [
+        *(
+            Job(label(spec), partial(_compile_natively, spec))
+            if spec.x_format
+            else matmul_job(spec)
+            for spec in specs
+        ),
+        *map(matmul_job, branches),
+        *map(_decoder_job, MX_FORMATS),
+        _decoder_job("mxfp4", 2880, torch.float32),
+    ]

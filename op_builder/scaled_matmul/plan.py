@@ -1,0 +1,118 @@
+"""Chooses how a block-scaled product is formed: by one kernel, or by decoding and then torch."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+from torch import Tensor
+
+from accel._calls.matmul import MatmulCall, MatmulSpec, matmul_tensors, validate_matmul
+from accel._common.torch_state import GRADIENTS, context_needs, transforms_active
+from accel._platform import env
+from accel._platform.device import Device, describe
+from accel._quant.formats import FORMATS, MX_FORMATS
+from accel._tuning.config import Config
+from accel._tuning.kernels import TuningKey, bucket
+from accel._tuning.lookup import find_row
+from accel.kernels.fallback import matmul as torch_matmul
+from accel.kernels.fallback.matmul import IN_TORCH, Dequantizer
+from accel.kernels.runtime.sizes import MAX_LENGTH
+from ..common import triton_support
+from ..common.choice import bind_kernel, unsupported
+from ..common.plan_cache import PlanCache
+
+if TYPE_CHECKING:
+    from accel.kernels.matmul.launch import Matmul
+
+OP = "scaled_matmul"
+_DECODED_ELEMENTS = 1 << 26  # By the kernel, at a time.
+
+
+class MatmulPlan(NamedTuple):
+    forward: Callable[[MatmulCall], Tensor]
+    gradient_of_x: Callable[[Tensor, MatmulCall], Tensor]
+    needs: tuple[str, ...] = ()
+    """The call's, as `context_needs` gives them."""
+
+
+PLANS: PlanCache[MatmulPlan] = PlanCache()
+
+
+def find_plan(call: MatmulCall) -> MatmulPlan:
+    if transforms_active():  # Layouts do not tell transforms apart.
+        return _plan(call)
+    tensors = [t for t in matmul_tensors(call) if t is not None]
+    options = call.x_format, call.w_format, call.out_dtype, call.backend, call.bias is None
+    kind = options, env.dispatch_settings(), torch.is_grad_enabled()
+    try:
+        plan = PLANS.find(kind, tensors)
+    except (AttributeError, TypeError, RuntimeError):  # Bad input, which planning will name.
+        return _plan(call)
+    if plan is None:
+        plan = _plan(call)
+        PLANS.keep(kind, tensors, plan)
+    return plan
+
+
+def tuning_key(spec: MatmulSpec) -> TuningKey:
+    return (
+        ("weights", f"{FORMATS[MX_FORMATS[spec.w_format]].bits}-bit"),
+        ("activations", "16-bit" if spec.x_format is None else "scaled"),
+        bucket(OP, "rows", spec.m),
+    )
+
+
+def fitted(spec: MatmulSpec, device: Device, config: Config, where: torch.device) -> Matmul:
+    from accel.kernels.matmul.launch import Matmul
+
+    return triton_support.fitted(functools.partial(Matmul, spec, device), config, device, where)
+
+
+def _plan(call: MatmulCall) -> MatmulPlan:
+    spec, where = validate_matmul(call), call.w.device
+    device, needs = describe(where), context_needs(matmul_tensors(call))
+
+    def why_not() -> list[str]:
+        dtypes = [None if spec.x_format else spec.dtype, spec.bias_dtype, spec.out_dtype]
+        reasons = unsupported([n for n in needs if n != GRADIENTS], [x for x in dtypes if x])
+        if max(spec.m, spec.n, spec.k) >= MAX_LENGTH:
+            reasons.append(f"does not support sizes of {MAX_LENGTH} or more")
+        return reasons
+
+    def bind() -> MatmulPlan:
+        scheduled = triton_support.scheduled_as(device)
+        return kernel_plan(spec, scheduled, find_row(scheduled, OP, tuning_key(spec)).config, where)
+
+    kernel = bind_kernel(call.backend, device, why_not, bind)
+    return (kernel or _in_pieces(spec, IN_TORCH))._replace(needs=needs)
+
+
+def kernel_plan(
+    spec: MatmulSpec, device: Device, config: Config, where: torch.device
+) -> MatmulPlan:
+    from accel.kernels.matmul.launch import Dequantize
+
+    @functools.cache
+    def decoder(format: str) -> Callable[[Tensor, Tensor], Tensor]:
+        return Dequantize(format, spec.k, spec.dtype, device).bind(where)
+
+    def decode(data: Tensor, scales: Tensor, format: str, dtype: torch.dtype) -> Tensor:
+        return decoder(format)(data, scales)
+
+    plan = _in_pieces(spec, Dequantizer(decode, _DECODED_ELEMENTS))
+    is_wanted = config.has("dequantize") and torch_matmul.has_one_dtype(spec)
+    if is_wanted or spec.dtype == torch.float32:
+        for format in (spec.w_format, spec.x_format or spec.w_format):
+            decoder(format)  # Now, while a failure to build can still fall back.
+        return plan
+    return plan._replace(forward=fitted(spec, device, config, where).bind(where))
+
+
+def _in_pieces(spec: MatmulSpec, dequantizer: Dequantizer) -> MatmulPlan:
+    return MatmulPlan(
+        functools.partial(torch_matmul.multiply, spec=spec, dequantizer=dequantizer),
+        functools.partial(torch_matmul.gradient_of_x, spec=spec, dequantizer=dequantizer),
+    )

@@ -1,0 +1,92 @@
+"""Finds the fastest setting that is also right, for one class of block-scaled product."""
+
+import functools
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+
+from accel._calls.matmul import MatmulCall, MatmulSpec, as_matmul_call
+from accel._platform.device import Device, capabilities
+from accel._platform.vendor import Options
+from accel._samples.timing import copies_for_cold_cache, device_microseconds
+from accel._samples.workload import Workload
+from accel._tuning.config import Config
+from accel._tuning.kernels import TuningKey
+from ..common.accuracy import TOLERANCE, relative_error
+from ..common.hooks import TuningTask
+from ..common.tuning import Tuner, likely_options
+from . import plan
+from .jobs import class_specs, matmul_job
+from .op import ScaledMatmulOp
+
+_LAST_CLASS, _ITS_ROWS = 512, 2048  # It also stands for more.
+
+
+# Rows of the weights, elements of K, warps and stages.
+_FEW_ROWS = [
+    (64, 256, 4, 3), (64, 256, 4, 4), (128, 256, 4, 3), (128, 256, 8, 3), (64, 512, 4, 3),
+    (32, 256, 2, 3), (32, 512, 4, 3), (64, 256, 2, 3), (128, 128, 4, 4),
+]  # fmt: skip
+_MANY_ROWS = [(128, 128, 8, 3), (128, 256, 8, 3), (128, 128, 4, 3), (64, 128, 4, 3), (64, 64, 4, 3)]
+_MOST_SCALED_ROWS = 128  # Decoding x takes registers too.
+
+
+def candidates(device: Device, key: TuningKey) -> list[Config]:
+    traits, is_async = dict(key), capabilities(device).has_async_copy
+    is_scaled, rows = traits["activations"] == "scaled", traits["rows"]
+    block_m = min(rows, _MOST_SCALED_ROWS if is_scaled else 256)
+    own = likely_options(plan.OP, device)[0]
+    ways: list[Options] = [(), (("weights_first", True),)]
+    ways += [(("dot_scaled", True),)] * is_scaled
+    found = [
+        Config(block_m, block_n, warps, stages if is_async else 2, 1, own + way, block_k)
+        for way in ways
+        for block_n, block_k, warps, stages in (_FEW_ROWS if rows <= 32 else _MANY_ROWS)
+    ]
+    # Its tiles serve only the calls whose dtypes differ, so they need only be safe.
+    decoding = Config(64, 64, 4, 2, 1, (*own, ("dequantize", True)), 64)
+    return list(dict.fromkeys([*found, decoding]))
+
+
+def _sample(spec: MatmulSpec, x: torch.Tensor) -> MatmulCall:
+    quantize = ScaledMatmulOp().quantize_mx
+    w = quantize(x.new_empty(spec.n, spec.k).normal_(), spec.w_format)
+    return as_matmul_call(x if spec.x_format is None else quantize(x, spec.x_format), w)
+
+
+class MatmulTuner(Tuner):
+    def __init__(self, spec: MatmulSpec, device: Device, torch_device: torch.device) -> None:
+        super().__init__(device, torch_device)
+        self._spec = replace(spec, rows=(_ITS_ROWS,)) if spec.m == _LAST_CLASS else spec
+        x = torch.randn(self._spec.m, spec.k, dtype=spec.dtype, device=torch_device)
+        first = _sample(spec, x)
+        others = range(1, copies_for_cold_cache(first.w.nbytes))
+        self._calls = [first, *(_sample(spec, x) for _ in others)]
+        exact = first._replace(out_dtype=torch.float32, backend="reference")
+        self._expected = plan.find_plan(exact).forward(exact)
+
+    def launches(self, compiled: Config) -> list[Config]:
+        may_split = self._spec.m <= 128 and not compiled.has("dequantize")
+        counts = (1, 2, 3, 4, 6, 8) if may_split else (1,)
+        return [replace(compiled, programs_per_unit=n) for n in counts]
+
+    def microseconds(self, config: Config, repeats: int) -> float | None:
+        launch = plan.fitted(self._spec, self._device, config, self._torch_device)
+        if launch.config != config or launch.kernel.spills(self._torch_device):
+            return None
+        run = plan.kernel_plan(self._spec, self._device, config, self._torch_device).forward
+        if not relative_error(run(self._calls[0]), self._expected) <= TOLERANCE[self._spec.dtype]:
+            self.wrong.append(config)
+            return None
+        calls = [functools.partial(run, call) for call in self._calls]
+        return device_microseconds(calls, self._torch_device, repeats)
+
+
+def tasks(device: Device, model: Workload | None, lens: tuple[int, ...]) -> Iterator[TuningTask]:
+    if model or lens:
+        raise ValueError("scaled_matmul: it is tuned on 8,192 x 8,192 weights, and takes no shape")
+    for spec in class_specs():
+        key = plan.tuning_key(spec)
+        jobs = {x: matmul_job(spec, x) for x in candidates(device, key)}
+        yield TuningTask(plan.OP, key, jobs, functools.partial(MatmulTuner, spec))

@@ -1,0 +1,141 @@
+"""Tunes the split-K kernel: the settings to try, and how each is checked and timed."""
+
+import functools
+import itertools
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+import torch
+
+from accel._calls.attention import AttentionCall, Result
+from accel._calls.validate import validate
+from accel._platform.device import Device, capabilities
+from accel._platform.vendor import Options
+from accel._samples.timing import device_microseconds, distinct_calls
+from accel._samples.workload import Workload
+from accel._tuning.config import MIN_TILE, Config
+from accel._tuning.kernels import TuningKey
+from accel._tuning.lookup import find_row
+from ..attention.backends.splitk import OP, tuning_key
+from ..attention.compare import reference_output
+from ..attention.dispatch import TRITON
+from ..common.accuracy import TOLERANCE, relative_error
+from ..common.hooks import TuningTask
+from ..common.tuning import Tuner, likely_options
+from .jobs import attention_job
+
+# Even, alone, short and skewed. A row has to serve them all, or batches would recompile.
+_BATCHES = ((4096,) * 16, (8192,), (512,) * 128, (16384, *range(100, 3100, 100)))
+# Head size and queries, the commonest first, since the time may run out.
+_STANDARD = ((128, 1), (64, 1), (256, 1), (128, 8), (128, 16), (64, 8), (64, 16), (256, 8))
+_STANDARD_QUANTISED = ((128, 1), (64, 1), (256, 1), (128, 8))
+
+# The bytes of K and V in a tile, in KiB; the warps; and the tiles that are loaded ahead.
+_ASYNC = [
+    (32, 4, 2), (16, 4, 2), (32, 8, 2), (16, 2, 2), (16, 4, 3), (32, 4, 1), (64, 8, 2), (32, 4, 3),
+]  # fmt: skip
+# Decoding codes takes so many instructions that barriers between warps tell.
+_ASYNC_QUANTISED = [
+    (4, 1, 2), (8, 1, 2), (32, 4, 2), (16, 2, 2), (16, 4, 2), (8, 2, 2), (4, 1, 3), (8, 4, 2),
+]  # fmt: skip
+_SYNC = [
+    (32, 4, 0), (16, 4, 0), (32, 2, 0), (16, 2, 0), (16, 4, 1), (32, 4, 1), (32, 8, 0), (16, 8, 0),
+]  # fmt: skip
+
+
+def is_quantised(key: TuningKey) -> bool:
+    return dict(key)["cache"] in ("4-bit", "8-bit")
+
+
+def key_bytes(key: TuningKey) -> int:
+    """Of a key and its value, to a power of two. The largest heads hold their own values."""
+    traits = dict(key)
+    elements = 512 if traits["head_dim"] == 576 else 2 * traits["head_dim"]
+    return int(elements * int(traits["cache"].removesuffix("-bit")) // 8)
+
+
+def programs_per_unit(config: Config) -> tuple[int, ...]:
+    """Single warps come in fours, so that each scheduler of a unit has as many."""
+    return (4, 8, 12) if config.num_warps == 1 else (1, 2, 3, 4)
+
+
+def make_config(
+    device: Device, key: TuningKey, tile_kib: int, warps: int, ahead: int, options: Options
+) -> Config:
+    traits = dict(key)
+    is_fp32 = traits["cache"] == "32-bit"
+    block_n = min(max(MIN_TILE, (tile_kib << 10) // key_bytes(key)), 256)
+    # An asynchronous pipeline spends half of its stages on the page numbers.
+    stages = 1 + ahead * (2 if traits["paged"] and capabilities(device).has_async_copy else 1)
+    block_m = MIN_TILE if is_fp32 else traits["rows"]
+    return Config(block_m, block_n, warps, stages, 2, options)
+
+
+def candidates(device: Device, key: TuningKey) -> list[Config]:
+    """Each compiles separately. `programs_per_unit` does not, so the tuner varies that itself."""
+    is_async = capabilities(device).has_async_copy
+    settings = _ASYNC if is_async else _SYNC
+    if is_quantised(key):
+        halved = [(kib // 2, warps, ahead) for kib, warps, ahead in settings]
+        settings = _ASYNC_QUANTISED if is_async else halved
+    found = (make_config(device, key, *s, o) for o in likely_options(OP, device) for s in settings)
+    return list(dict.fromkeys(found))
+
+
+class SplitKTuner(Tuner):
+    def __init__(
+        self, workloads: Sequence[Workload], device: Device, torch_device: torch.device
+    ) -> None:
+        super().__init__(device, torch_device)
+        self._calls = [distinct_calls(workload, torch_device) for workload in workloads]
+        self._expected = [reference_output(copies[0]) for copies in self._calls]
+        self._tolerance = TOLERANCE[workloads[0].dtype]
+
+    def launches(self, compiled: Config) -> list[Config]:
+        return [replace(compiled, programs_per_unit=n) for n in programs_per_unit(compiled)]
+
+    def _bind(
+        self, call: AttentionCall, config: Config
+    ) -> Callable[[AttentionCall], Result] | None:
+        from accel.kernels.splitk.launch import SplitK
+
+        launch = SplitK(call, validate(call), self._device, config)
+        fits = launch.kernel.fits(self._device, self._torch_device)
+        return launch.bind() if fits and not launch.kernel.spills(self._torch_device) else None
+
+    def microseconds(self, config: Config, repeats: int) -> float | None:
+        times = []
+        for copies, expected in zip(self._calls, self._expected, strict=True):
+            run = self._bind(copies[0], config)
+            if run is None:
+                return None
+            if not relative_error(run(copies[0])[0], expected) <= self._tolerance:
+                self.wrong.append(config)
+                return None
+            thunks = [functools.partial(run, call) for call in copies]
+            times.append(device_microseconds(thunks, self._torch_device, repeats))
+        return statistics.geometric_mean(times)
+
+
+def _standard_models() -> list[Workload]:
+    plain = itertools.product(_STANDARD, [None], (0, 16))
+    quantised = itertools.product(_STANDARD_QUANTISED, ("int8", "int4"), (0, 16))
+    return [
+        Workload((), head_dim=head_dim, queries=queries, page_size=page_size, cache=cache)
+        for (head_dim, queries), cache, page_size in (*plain, *quantised)
+    ]
+
+
+def tasks(device: Device, model: Workload | None, lens: tuple[int, ...]) -> Iterator[TuningTask]:
+    for each in [model] if model else _standard_models():
+        workloads = [replace(each, lens=batch) for batch in ([lens] if lens else _BATCHES)]
+        spec = validate(workloads[0].call("meta"))
+        if reasons := TRITON.why_not(spec, device):
+            raise ValueError(f"Triton cannot serve {workloads[0]}: {'; '.join(reasons)}")
+        key = tuning_key(spec)
+        current = replace(find_row(device, OP, key).config, programs_per_unit=2)
+        jobs = {
+            x: attention_job(workloads[0], config=x) for x in [*candidates(device, key), current]
+        }
+        yield TuningTask(OP, key, jobs, functools.partial(SplitKTuner, workloads))

@@ -1,0 +1,114 @@
+"""Runs a backend on the best device at hand, and compares it with the oracle."""
+
+import importlib.metadata
+import os
+import subprocess
+import sys
+import textwrap
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+import accel
+from accel._calls.attention import AttentionCall
+from accel._calls.validate import validate
+from accel._platform.device import describe
+from accel.kernels.fallback.blocks import attend_in_blocks
+from accel.op_builder.attention.dispatch import ATTENTION, SDPA
+from tests.support import oracle
+
+ROOT = Path(__file__).parents[2]
+DEVICE = torch.empty(0, device=accel.get_accelerator().device()).device
+NAN, INF = float("nan"), float("inf")
+
+# "masked" is SDPA as a GPU gets it, with the lengths left on the device.
+BACKENDS = ["triton", "sdpa", "reference"] + ["masked"] * (DEVICE.type == "cpu")
+if any(importlib.metadata.distributions(name="intel_extension_for_pytorch")):
+    BACKENDS.append("ipex")
+
+# Of the largest expected value: a few roundings of the dtype.
+TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
+
+
+def randn(*shape, dtype=torch.float32):
+    return torch.randn(shape).to(DEVICE, dtype)
+
+
+def ints(values, dtype=torch.int32):
+    return torch.tensor(values, dtype=dtype, device=DEVICE)
+
+
+def qkv(
+    batch=2, queries=1, keys=40, heads=4, kv_heads=2, dim=16, value_dim=None, dtype=torch.float32
+):
+    return (
+        randn(batch, queries, heads, dim, dtype=dtype),
+        randn(batch, keys, kv_heads, dim, dtype=dtype),
+        randn(batch, keys, kv_heads, value_dim or dim, dtype=dtype),
+    )
+
+
+def assert_matches(out, expected):
+    atol = TOLERANCE[out.dtype] * max(float(expected.abs().max()) if expected.numel() else 0, 1e-3)
+    torch.testing.assert_close(out.double(), expected.double(), atol=atol, rtol=0)
+
+
+def assert_lse_matches(lse, expected):
+    assert lse.dtype == torch.float32
+    torch.testing.assert_close(lse.double(), expected.double(), atol=2e-4, rtol=1e-5)
+
+
+@dataclass(frozen=True)
+class Harness:
+    backend: str
+
+    @property
+    def dtypes(self):
+        is_interpreted = self.backend == "triton" and DEVICE.type == "cpu"
+        return [torch.float32, torch.float16] + [torch.bfloat16] * (not is_interpreted)
+
+    def __call__(self, q, k, v, **options):
+        if self.backend == "masked":
+            return self.unchecked(q, k, v, **options)
+        return accel.attention(q, k, v, backend=self.backend, **options)
+
+    def unchecked(self, q, k, v, **options):
+        """As on a GPU, where nothing looks at lengths and page numbers before the backend."""
+        call = AttentionCall(q, k, v, **options)
+        spec = validate(call)
+        if self.backend == "triton":
+            out, lse = ATTENTION.backends["triton"].plan(call, spec, describe(q.device))._run(call)
+        else:
+            backend = ATTENTION.backends.get(self.backend, SDPA)
+            out, lse = attend_in_blocks(call, spec, backend.step(spec, q.is_cpu), on_host=False)
+        return out if lse is None else (out, lse)
+
+    def check(self, q, k, v, clean=None, **options):
+        """`clean` is k and v as the oracle should see them. Returns the output and the LSE."""
+        expected, expected_lse = oracle.attention(q, *(clean or (k, v)), **options)
+        out, lse = self(q, k, v, return_lse=True, **options)
+        assert out.dtype == q.dtype
+        assert out.is_contiguous()
+        assert lse.is_contiguous()
+        assert_matches(out, expected)
+        assert_lse_matches(lse, expected_lse)
+        if self.backend != "triton":  # These take another route when no LSE is wanted.
+            assert_matches(self(q, k, v, **options), expected)
+        return out, lse
+
+
+def python(code, *arguments, env=None, check=True, **run):
+    """Runs code in a fresh interpreter. A value of None in `env` unsets the variable."""
+    return command("-c", textwrap.dedent(code), *arguments, env=env, check=check, **run)
+
+
+def command(*arguments, env=None, check=True, **run):
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    merged = {**os.environ, "PYTHONPATH": path, **(env or {})}
+    merged = {name: str(value) for name, value in merged.items() if value is not None}
+    done = subprocess.run(
+        [sys.executable, *map(str, arguments)], env=merged, capture_output=True, text=True, **run
+    )
+    assert not check or done.returncode == 0, done.stdout + done.stderr
+    return done
