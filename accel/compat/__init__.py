@@ -1,1 +1,1 @@
-"""Fronts with the interfaces of other libraries. Each lowers its calls to the public functions."""
+"""Fronts: other libraries' interfaces, implemented with accel's public functions."""

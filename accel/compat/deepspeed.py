@@ -13,7 +13,7 @@ __all__ = ["get_accelerator"]
 
 
 def get_accelerator() -> Any:
-    """DeepSpeed's current accelerator, with accel's builders before its own."""
+    """A copy of DeepSpeed's current accelerator that looks up accel's op builders first."""
     own = deepspeed.accelerator.get_accelerator()
     if isinstance(own, _WithBuilders):
         return own
@@ -25,7 +25,7 @@ def get_accelerator() -> Any:
 
 class _WithBuilders:
     def __reduce__(self) -> tuple[Any, ...]:
-        return get_accelerator, ()  # Its class is made at run time, so pickle cannot name it.
+        return get_accelerator, ()  # Pickle cannot name a class that is made at run time.
 
     def get_op_builder(self, class_name: str) -> Any:
         return _ours(class_name) or super().get_op_builder(class_name)  # type: ignore[misc]
@@ -40,7 +40,7 @@ class _WithBuilders:
 
 @functools.cache
 def _extended(kind: type) -> type:
-    """A subclass, since DeepSpeed calls methods that only some of its accelerators have."""
+    """Subclasses `kind`, since DeepSpeed calls methods that only some of its accelerators have."""
     return type(kind.__name__, (_WithBuilders, kind), {})
 
 

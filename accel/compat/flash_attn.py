@@ -1,9 +1,10 @@
 """flash-attn 2's functions, on any device.
 
-Masks are aligned bottom right, a window's side of -1 is open, and a row with no key has an LSE of
-+inf. Bad input raises RuntimeError, as it does there.
+As in flash-attn, masks are aligned bottom right, a window side of -1 is unbounded, a query that
+sees no key has an LSE of +inf, and bad input raises RuntimeError.
 """
 
+import functools
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -26,10 +27,11 @@ __all__ = [
 
 _Options = dict[str, Any]
 
+# For error messages: accel's argument names, mapped to flash-attn's.
 _NAMES = {"scale": "softmax_scale", "window": "window_size"}
 _CACHE_NAMES = _NAMES | {"kv_lens": "cache_seqlens", "kv_starts": "cache_leftpad"}
 _ROW_NAMES = {"block_table": "cache_batch_idx"}
-_CACHES = {"k": "k_cache", "v": "v_cache"}
+_KV_NAMES = {"k": "k_cache", "v": "v_cache"}
 
 
 def flash_attn_func(
@@ -53,7 +55,7 @@ def flash_attn_varlen_func(
     alibi_slopes: Tensor | None = None, deterministic: bool = False,
     return_attn_probs: bool = False, block_table: Tensor | None = None,
 ) -> Any:  # fmt: skip
-    """Tensors are `[total, H, D]`. With a table, k and v are `[blocks, page, Hk, D]`."""
+    """q, k and v are `[total, H, D]`. With `block_table`, k and v are `[blocks, page, Hk, D]`."""
     try:
         options = _terms(softmax_scale, causal, window_size, softcap, alibi_slopes)
         options.update(cu_seqlens_q=cu_seqlens_q, max_seqlen_q=_as_int(max_seqlen_q))
@@ -68,13 +70,13 @@ def flash_attn_varlen_func(
 
 
 def flash_attn_qkvpacked_func(qkv: Tensor, *arguments: Any, **options: Any) -> Any:
-    """qkv is `[B, S, 3, H, D]`. The rest is as for `flash_attn_func`."""
+    """qkv is `[B, S, 3, H, D]`. Other arguments are as for `flash_attn_func`."""
     q, k, v = _unpacked("qkv", qkv, 3, 5)
     return flash_attn_func(q, k, v, *arguments, **options)
 
 
 def flash_attn_kvpacked_func(q: Tensor, kv: Tensor, *arguments: Any, **options: Any) -> Any:
-    """kv is `[B, Sk, 2, Hk, D]`. The rest is as for `flash_attn_func`."""
+    """kv is `[B, Sk, 2, Hk, D]`. Other arguments are as for `flash_attn_func`."""
     k, v = _unpacked("kv", kv, 2, 5)
     return flash_attn_func(q, k, v, *arguments, **options)
 
@@ -82,15 +84,14 @@ def flash_attn_kvpacked_func(q: Tensor, kv: Tensor, *arguments: Any, **options: 
 def flash_attn_varlen_qkvpacked_func(
     qkv: Tensor, cu_seqlens: Tensor, max_seqlen: int, *arguments: Any, **options: Any
 ) -> Any:
-    """qkv is `[total, 3, H, D]`. The rest is as for `flash_attn_varlen_func`."""
+    """qkv is `[total, 3, H, D]`. Other arguments are as for `flash_attn_varlen_func`."""
     q, k, v = _unpacked("qkv", qkv, 3, 4)
-    return flash_attn_varlen_func(
-        q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, *arguments, **options
-    )
+    lengths = cu_seqlens, cu_seqlens, max_seqlen, max_seqlen
+    return flash_attn_varlen_func(q, k, v, *lengths, *arguments, **options)
 
 
 def flash_attn_varlen_kvpacked_func(q: Tensor, kv: Tensor, *arguments: Any, **options: Any) -> Any:
-    """kv is `[total, 2, Hk, D]`. The rest is as for `flash_attn_varlen_func`."""
+    """kv is `[total, 2, Hk, D]`. Other arguments are as for `flash_attn_varlen_func`."""
     k, v = _unpacked("kv", kv, 2, 4)
     return flash_attn_varlen_func(q, k, v, *arguments, **options)
 
@@ -104,7 +105,7 @@ def flash_attn_with_kvcache(
     window_size: Sequence[int] = (-1, -1), softcap: float = 0.0, rotary_interleaved: bool = True,
     alibi_slopes: Tensor | None = None, num_splits: int = 0, return_softmax_lse: bool = False,
 ) -> Any:  # fmt: skip
-    """Writes k and v at `cache_seqlens`, if they are given, and attends. It has no backward."""
+    """Appends k and v, if given, at `cache_seqlens`, then attends. There is no backward pass."""
     names = _CACHE_NAMES if cache_batch_idx is None else _CACHE_NAMES | _ROW_NAMES
     is_attending = False
     try:
@@ -112,8 +113,10 @@ def flash_attn_with_kvcache(
         if num_splits:
             options["num_splits"] = num_splits
         batch, rows = _batch_of(q), _batch_of(k_cache, "k_cache")
-        if cache_batch_idx is not None:
-            block_table = _rows_as_pages(cache_batch_idx, block_table, q)
+        if cache_batch_idx is not None:  # Treat each cache row as one long page, to avoid a gather.
+            if block_table is not None:
+                raise ValueError("cache_batch_idx: expected None with block_table")
+            block_table = _per_sequence("cache_batch_idx", cache_batch_idx, q)[:, None]
         if block_table is not None:
             options["block_table"] = check_tensor("block_table", block_table, INTEGERS, q)
         elif rows > batch and _batch_of(v_cache, "v_cache") == rows:
@@ -124,14 +127,16 @@ def flash_attn_with_kvcache(
             if k is not None or v is not None:
                 if k is None or v is None or cache_seqlens is None or end is None:
                     raise ValueError("k, v, cache_seqlens: expected all three, to append")
-                append = _appender(k_cache, v_cache, k, v, cache_seqlens, block_table)
+                _batch_of(k, "k")
+                operands = k_cache, v_cache, k, v, cache_seqlens
+                append = functools.partial(accel.append_kv, *operands, block_table=block_table)
                 if rotary_cos is None and rotary_sin is None:
-                    append({})
+                    append()
                 else:
-                    rotary = {"rotary_cos": rotary_cos, "rotary_sin": rotary_sin}
-                    rotary_options = {**rotary, "rotary_interleaved": bool(rotary_interleaved)}
+                    rotary: _Options = {"rotary_cos": rotary_cos, "rotary_sin": rotary_sin}
+                    rotary["rotary_interleaved"] = bool(rotary_interleaved)
                     is_spread = "causal" in options or "window" in options
-                    q = _append_rotating(append, q, k.shape[1], end, rotary_options, is_spread)
+                    q = _append_rotating(append, q, k.shape[1], end, rotary, is_spread)
                 end = end + k.shape[1]
             elif rotary_cos is not None or rotary_sin is not None:
                 raise ValueError("rotary_cos, rotary_sin: these need the new k and v")
@@ -145,13 +150,13 @@ def flash_attn_with_kvcache(
                 return _with_lse(q, k_cache, v_cache, options)
             return accel.attention(q, k_cache, v_cache, **options)
     except (TypeError, ValueError) as error:
-        raise _renamed(error, names | _CACHES if is_attending else names) from error
+        raise _renamed(error, names | _KV_NAMES if is_attending else names) from error
 
 
 def _terms(
     scale: float | None, causal: bool, window: Sequence[int], softcap: float, slopes: Tensor | None
 ) -> _Options:
-    """Only those in use, so that plain work stays plain."""
+    """Options for `accel.attention`. Unused ones are left out, to keep a plain call fast."""
     options: _Options = {"causal": True} if causal else {}
     if scale is not None:
         options["scale"] = scale
@@ -163,7 +168,7 @@ def _terms(
             options["window"] = left, right
     if softcap:
         options["softcap"] = softcap
-    if slopes is not None:  # They have no gradient there, and one would cost the kernels here.
+    if slopes is not None:  # flash-attn gives slopes no gradient, and one would rule out Triton.
         options["alibi_slopes"] = slopes.detach() if isinstance(slopes, Tensor) else slopes
     return options
 
@@ -179,7 +184,7 @@ def _attend(
             raise NotImplementedError("return_attn_probs: the dropout mask is never formed")
         return *_with_lse(q, k, v, options), q.new_empty(0)
     if deterministic and not getattr(q, "is_cpu", True):
-        # The vendors' fused kernels sum gradients in any order, and none is used for an LSE.
+        # Asking for the LSE rules out vendors' fused kernels, which sum gradients in any order.
         return accel.attention(q, k, v, return_lse=True, **options)[0]
     return accel.attention(q, k, v, **options)
 
@@ -194,7 +199,7 @@ def _renamed(error: Exception, names: dict[str, str]) -> RuntimeError:
 
 
 def _as_int(bound: Any) -> Any:
-    """Callers often pass `lengths.max()`, which flash-attn reads too."""
+    """Callers often pass the tensor `lengths.max()` as a bound, and flash-attn accepts it."""
     return int(bound) if isinstance(bound, Tensor) else bound
 
 
@@ -217,13 +222,6 @@ def _per_sequence(name: str, values: Tensor, q: Tensor) -> Tensor:
     return values
 
 
-def _rows_as_pages(rows: Tensor, block_table: Tensor | None, q: Tensor) -> Tensor:
-    """Each row of the cache is one long page, so nothing is gathered."""
-    if block_table is not None:
-        raise ValueError("cache_batch_idx: expected None with block_table")
-    return _per_sequence("cache_batch_idx", rows, q)[:, None]
-
-
 def _as_lengths(
     lengths: Tensor | int | None, q: Tensor, cache: Tensor, table: Tensor | None
 ) -> Tensor | None:
@@ -235,23 +233,16 @@ def _as_lengths(
     return torch.full(q.shape[:1], lengths, dtype=torch.int32, device=q.device)
 
 
-def _appender(
-    k_cache: Tensor, v_cache: Tensor, k: Tensor, v: Tensor, at: Tensor | int, table: Tensor | None
-) -> Callable[[_Options], Any]:
-    _batch_of(k, "k")
-    return lambda rotary: accel.append_kv(k_cache, v_cache, k, v, at, block_table=table, **rotary)
-
-
 def _append_rotating(
-    append: Callable[[_Options], Any], q: Tensor, new_tokens: int, start: Tensor, rotary: _Options,
+    append: Callable[..., Any], q: Tensor, new_tokens: int, start: Tensor, rotary: _Options,
     is_spread: bool,
 ) -> Tensor:  # fmt: skip
-    """Query i is at `start + i` if `is_spread`, and otherwise at `start`."""
+    """Appends, and returns q with query i rotated to `start + i` if `is_spread`, else `start`."""
     queries = q.shape[1]
     if queries == new_tokens and (is_spread or queries == 1):
-        rotated: Tensor = append({**rotary, "q": q})
+        rotated: Tensor = append(q=q, **rotary)
         return rotated
-    append(rotary)
+    append(**rotary)
     steps = torch.arange(queries, device=q.device) * is_spread
     rotated = torch.zeros_like(q, memory_format=torch.contiguous_format)
     accel.append_kv(rotated, None, q, None, 0, positions=start[:, None] + steps, **rotary)

@@ -1,4 +1,4 @@
-"""The attention hook, which each layer calls."""
+"""The attention hook: the function that each attention layer of a model calls."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ from ._cache import Stored
 from ._masks import Mask, Options
 from ._packed import attend_packed
 
-# Models hand every keyword of their `forward` down. These have done their work elsewhere.
+# Models pass down every keyword of their `forward`. The ones below take effect outside attention.
 _NOT_FOR_ATTENTION = frozenset({
     "cache_position", "encoder_attention_mask", "encoder_hidden_states", "labels",
     "logits_to_keep", "mm_token_type_ids", "num_items_in_batch", "output_hidden_states",
@@ -42,7 +42,7 @@ def attend(
 ) -> tuple[Tensor, None]:
     """Takes `[B, H, S, D]` and returns `[B, S, H, D]`.
 
-    As in eager attention, a mask has the last word on `is_causal` and `sliding_window`.
+    As in eager attention, a mask overrides `is_causal` and `sliding_window`.
     """
     for name, given in others.items():
         if name not in _NOT_FOR_ATTENTION and given is not None and given is not False:
@@ -63,9 +63,11 @@ def attend(
         if used is not None and position_bias is not None:
             position_bias = position_bias[..., :used]
     elif isinstance(attention_mask, Tensor):
-        options = {"bias": _checked_dense(attention_mask)}
+        if (dtype := attention_mask.dtype) != torch.bool and not dtype.is_floating_point:
+            raise TypeError(f"attention_mask: expected a boolean or additive mask, got {dtype}")
+        options = {"bias": attention_mask}
         if isinstance(key, Stored) and attention_mask.shape[-1] in (1, key.length):
-            used = key.length  # The caller does not know of the spare slots.
+            used = key.length  # The caller's mask does not cover the cache's unused slots.
     elif attention_mask is None:
         is_causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
         options = _without_mask(bool(is_causal), sliding_window, queries)
@@ -106,15 +108,9 @@ def _check_fit(mask: Mask, queries: int, keys: int) -> None:
         )
 
 
-def _checked_dense(mask: Tensor) -> Tensor:
-    if mask.dtype != torch.bool and not mask.is_floating_point():
-        raise TypeError(f"attention_mask: expected a boolean or additive mask, got {mask.dtype}")
-    return mask
-
-
 def _without_mask(is_causal: bool, sliding_window: int | None, queries: int) -> Options:
     options: Options = {"causal": is_causal}
-    if queries > 1:  # By transformers' convention, further keys are a static cache's unused slots.
+    if queries > 1:  # To transformers, keys past the last query are a static cache's unused slots.
         options["align"] = "top_left"
     if sliding_window is not None:
         options["window"] = sliding_window - 1, sliding_window - 1

@@ -17,8 +17,7 @@ _LAYER_TYPES = ("full_attention", "sliding_attention", "chunked_attention")
 _GROWTH_STEP = 256
 _HEAD_SIZE_OF_EVERY_FORMAT = 64
 
-Encoding = tuple[str, int]
-"""A format and its groups."""
+Encoding = tuple[str, int]  # A format's name, and the number of scale groups in a head.
 
 
 class Stored(Opaque):
@@ -33,11 +32,11 @@ class Stored(Opaque):
         self.cache, self.length = cache, length
 
     def to(self, device: torch.device | str | int) -> Stored:
-        """For layers that share another's keys and values."""
+        """Models call `to` when a layer reuses another layer's keys and values."""
         return Stored(self.cache.to(device), self.length)
 
     def check_full(self) -> None:
-        """For a call with no mask that would hide the other slots."""
+        """Refuses a cache with unused slots, for a call that has no mask to hide them."""
         if self.length != self.cache.shape[1]:
             raise ValueError("QuantizedKVCache: expected causal attention, or an attention_mask")
 
@@ -46,10 +45,10 @@ class QuantizedKVCache(Cache):  # type: ignore[misc]
     """A growing cache in one of `accel.quantize_kv`'s formats, for `attn_implementation="accel"`.
 
     Args:
-        config: the model's.
-        format: that of the keys, and of the values unless `value_format` is given.
-        groups: for whichever of the two is "int4".
-        capacity: the tokens to make room for at once. Growing past it copies the cache.
+        config: the model's configuration.
+        format: the keys' format, and the values' too unless `value_format` is given.
+        groups: the scale groups in each head, for whichever of keys and values is "int4".
+        capacity: the number of tokens to allocate at first. Growing further copies the cache.
     """
 
     def __init__(
@@ -73,16 +72,16 @@ class QuantizedKVCache(Cache):  # type: ignore[misc]
             raise TypeError(f"format, value_format: expected names, got {formats}")
         grouped = [f for f in formats if len(find_format(f).group_counts) > 1]
         keys, values = [(f, groups if f in grouped or not grouped else 1) for f in formats]
-        for encoding in (keys, values):  # Bad ones are named now, and not in the first forward.
+        for encoding in (keys, values):  # Refuse a bad encoding now, not in the first forward pass.
             _empty((0, 0, 1, _HEAD_SIZE_OF_EVERY_FORMAT), encoding, torch.device("cpu"))
         layers = [_Layer(keys, values, capacity) for _ in range(decoder.num_hidden_layers)]
         super().__init__(layers=layers)
 
 
 class _Layer(CacheLayerMixin):  # type: ignore[misc]
-    """It keeps its shape between growths, so that decode steps share one plan."""
+    """One layer's cache. Its shape changes only when it grows, so decode steps share one plan."""
 
-    is_sliding = False  # It keeps every token, and the mask skips those outside a window.
+    is_sliding = False  # Every token is kept, and the mask skips tokens outside the window.
     is_croppable = True
     supports_early_init = False
 
@@ -112,21 +111,19 @@ class _Layer(CacheLayerMixin):  # type: ignore[misc]
             self.lazy_initialization(key_states, value_states)
         elif end > self.keys.shape[1]:
             slots = self._slots_for(end)
-            self.keys, self.values = (
-                _grown(cache, slots, encoding)
-                for cache, encoding in zip((self.keys, self.values), self._encodings, strict=True)
-            )
+            pairs = zip((self.keys, self.values), self._encodings, strict=True)
+            self.keys, self.values = (_grown(cache, slots, encoding) for cache, encoding in pairs)
         k, v = key_states.transpose(1, 2), value_states.transpose(1, 2)
-        if k.dtype != v.dtype:  # Under autocast, rotating the keys can widen them.
+        if k.dtype != v.dtype:  # Under autocast, RoPE can promote the keys to a wider dtype.
             k, v = k.float(), v.float()
         accel.append_kv(self.keys, self.values, k, v, start)
         self._length = end
-        if start == 0:  # The prompt is at hand unrounded, and is quicker to read that way.
+        if start == 0:  # The prompt's unquantised K and V are at hand, and are faster to read.
             return key_states, value_states
         return Stored(self.keys, end), Stored(self.values, end)
 
     def _slots_for(self, tokens: int) -> int:
-        """The capacity once the layer holds so many."""
+        """The capacity that the layer will have once it holds `tokens` tokens."""
         slots = self.keys.shape[1] if self._length else self._least_slots
         if tokens <= slots:
             return slots

@@ -1,4 +1,4 @@
-"""The mask hook. Once in a forward pass, it turns a model's mask into `accel.attention` options."""
+"""The mask hook, which turns a model's mask into `accel.attention` options once a forward pass."""
 
 from __future__ import annotations
 
@@ -7,12 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.masking_utils import (
-    bidirectional_mask_function,
-    causal_mask_function,
-    prepare_padding_mask,
-    sdpa_mask,
-)
+from transformers import masking_utils
+from transformers.masking_utils import bidirectional_mask_function, causal_mask_function
 from transformers.utils.import_utils import is_tracing
 
 from accel._common.torch_state import is_watched, transforms_active
@@ -22,19 +18,19 @@ Options = dict[str, Any]
 
 
 class Mask(Opaque):
-    """Stands for a mask of `shape`. If `used` is given, `options` are for so many leading keys."""
+    """Stands in for a mask of `shape`. Given `used`, `options` cover only the first `used` keys."""
 
     MISUSE = (
         "this model computes with its attention mask, which attn_implementation='accel' keeps as "
         "lengths; use 'sdpa' or 'eager' for it"
     )
-    ndim = 4  # With a static cache, `generate` makes the mask and the model is given it as input.
+    ndim = 4  # With a static cache, `generate` makes the mask and passes it in as a 4-D one.
 
     def __init__(self, shape: tuple[int, ...], options: Options, used: int | None = None) -> None:
         self.shape, self.options, self.used = shape, options, used
 
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> Mask:
-        """For models that are spread over several devices."""
+        """A model that is spread over several devices moves its mask to each layer's device."""
         if isinstance(device, torch.dtype):
             raise TypeError(self.MISUSE)
         moved = {
@@ -61,17 +57,17 @@ def make_mask(
     device: torch.device | str = "cpu",
     config: Any = None,
 ) -> Mask | Tensor:
-    """Never None, which a model that ignores the attention hook would take for no mask at all."""
+    """Never returns None: a model that bypasses the attention hook would then run unmasked."""
     if isinstance(attention_mask, Mask):
         return attention_mask
     shape = batch_size, 1, q_length, kv_length
-    # A new tensor, since a static cache advances its offset in place.
+    # `end` must not alias `q_offset`, which a static cache advances in place.
     end = q_offset + (q_length - kv_offset)
     has_spare_slots = isinstance(end, Tensor) or end < kv_length
     is_first_pass = not isinstance(q_offset, Tensor) and q_offset == 0
 
-    # A model withholds this if it lays another pattern over the mask, or computes with it.
-    # transformers withholds it too, from every decode step with a static cache.
+    # Both `allow_*_skip` flags are false if a model overlays another pattern on the mask or
+    # computes with the mask, and also in every decode step with a static cache.
     is_stock = allow_is_causal_skip or allow_is_bidirectional_skip
     options: Options | None = None
     if mask_function is causal_mask_function and (is_stock or (has_spare_slots and q_length == 1)):
@@ -85,14 +81,14 @@ def make_mask(
             options = _window(local_size, local_size, kv_length)
 
     if options is None:
-        keep = sdpa_mask(
+        keep = masking_utils.sdpa_mask(
             batch_size=batch_size, q_length=q_length, kv_length=kv_length, q_offset=q_offset,
             kv_offset=kv_offset, mask_function=mask_function, attention_mask=attention_mask,
             allow_is_causal_skip=False, use_vmap=use_vmap, device=device,
         )  # fmt: skip
         if is_stock or (has_spare_slots and mask_function is not bidirectional_mask_function):
             return Mask(shape, _bounded(keep))
-        # Additive, as models expect of any implementation but SDPA.
+        # Models expect an additive mask from every implementation but SDPA.
         return torch.where(keep, keep.new_zeros((), dtype=dtype), torch.finfo(dtype).min)
 
     used, live_end = None, None
@@ -105,7 +101,7 @@ def make_mask(
             live_end = torch.full((batch_size,), end, device=device)
 
     if attention_mask is not None:
-        keep = prepare_padding_mask(attention_mask, kv_length, kv_offset)
+        keep = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
         keep = keep[:, kv_offset : kv_offset + kv_length].expand(batch_size, -1)
         if is_first_pass and q_length > 1 and not is_tracing(keep):
             options.update(_inspected_padding(keep))
@@ -117,7 +113,7 @@ def make_mask(
 
 
 def _is_window(config: Any, local_size: int) -> bool:
-    """Chunks and models' own local patterns come with a `local_size` too."""
+    """Whether `local_size` is a sliding window, not a chunk or a model's own local pattern."""
     layer_types = getattr(config, "layer_types", None)
     return (
         local_size == getattr(config, "sliding_window", None)
@@ -127,7 +123,7 @@ def _is_window(config: Any, local_size: int) -> bool:
 
 
 def _window(left: int, right: int, keys: int) -> Options:
-    """One that hides nothing is left out, so that plain work stays plain."""
+    """A window that hides no key is left out, to keep a plain call fast."""
     return {"window": (left, right)} if left < keys - 1 else {}
 
 
@@ -136,14 +132,14 @@ def _first_kept(keep: Tensor) -> Tensor:
 
 
 def _is_plainly_full(keep: Tensor) -> bool:
-    """Only on the host, where looking is free."""
+    """Whether `keep` is known to be all ones. Only a CPU mask is read, since that needs no sync."""
     if not keep.is_cpu or is_tracing(keep) or transforms_active() or is_watched():
         return False
     return bool(keep.all())
 
 
 def _any_padding(keep: Tensor, end: Tensor | None) -> Options:
-    """Lengths bound the work, and the bias hides any holes between them."""
+    """Options for any padding mask: starts and lengths bound the work, and a bias hides holes."""
     starts = _first_kept(keep)
     options = {"kv_starts": starts, "bias": keep[:, None, None].contiguous()}
     if end is not None:
@@ -152,7 +148,7 @@ def _any_padding(keep: Tensor, end: Tensor | None) -> Options:
 
 
 def _inspected_padding(keep: Tensor) -> Options:
-    """Spends one sync to do without the bias, which slows a prefill."""
+    """Spends one sync to see whether lengths alone describe `keep`, as a bias slows prefill."""
     on_host = keep.cpu()
     earlier, later = on_host[:, :-1], on_host[:, 1:]
     if on_host.all():
@@ -165,7 +161,7 @@ def _inspected_padding(keep: Tensor) -> Options:
 
 
 def _bounded(keep: Tensor) -> Options:
-    """A dense mask, and the span of the keys that any query sees."""
+    """Options for a dense mask: `keep` as the bias, and the range of keys that some query sees."""
     seen = keep.any(2)[:, 0]
     starts = _first_kept(seen)
     ends = (seen * torch.arange(1, seen.shape[1] + 1, device=seen.device)).amax(-1)

@@ -1,10 +1,10 @@
-"""What travels through a model in a tensor's place, for the attention hook alone to read."""
+"""Objects that pass through a model in place of a tensor, for only the attention hook to read."""
 
 from typing import Any, ClassVar, NoReturn
 
 
 class Opaque:
-    """Any other use raises, with `MISUSE` as the explanation."""
+    """Using the object as a tensor raises an error, with `MISUSE` as the explanation."""
 
     MISUSE: ClassVar[str]
 
@@ -16,5 +16,5 @@ class Opaque:
 
     @classmethod
     def __torch_function__(cls, *_: Any, **__: Any) -> NoReturn:
-        # An operator would turn a TypeError into "unsupported operand".
+        # Not TypeError, whose message a binary operator would replace with "unsupported operand".
         raise ValueError(cls.MISUSE)

@@ -1,4 +1,4 @@
-"""Several sequences in one row, as `DataCollatorWithFlattening` gives them."""
+"""Attention over sequences packed into one batch row, as `DataCollatorWithFlattening` makes."""
 
 import torch
 from torch import Tensor
@@ -15,7 +15,7 @@ def attend_packed(
     longest: tuple[int | None, int | None],
     options: Options,
 ) -> Tensor:
-    """`offsets` and `longest` are the queries' and the keys'."""
+    """`offsets` and `longest` are (query, key) pairs of `cu_seqlens` and of `max_seqlen`."""
     q_offsets, k_offsets = offsets
     if q_offsets is None or k_offsets is None:
         raise ValueError("cu_seq_lens_q, cu_seq_lens_k: expected both or neither")
@@ -27,7 +27,7 @@ def attend_packed(
             raise ValueError("max_length_q, max_length_k: expected both with cu_seq_lens_q")
         bias = options["bias"].expand(1, -1, q.shape[1], k.shape[1])[0]
         rows, columns = _tokens(q_offsets, max_q, q.shape[1]), _tokens(k_offsets, max_k, k.shape[1])
-        # Each sequence's own block, so that the work does not grow with the square of the row.
+        # Gather each sequence's diagonal block, so that work is not quadratic in the row's length.
         options["bias"] = bias[:, rows[:, :, None], columns[:, None, :]].transpose(0, 1)
     out: Tensor = accel.attention(
         q[0], k[0], v[0], cu_seqlens_q=q_offsets, cu_seqlens_k=k_offsets,

@@ -1,4 +1,4 @@
-"""Makes the implementation known to transformers."""
+"""Registers the attention hook and the mask hook with transformers."""
 
 from transformers import AttentionInterface, AttentionMaskInterface
 
@@ -9,5 +9,5 @@ from ._masks import make_mask
 def register() -> None:
     """Makes `attn_implementation="accel"` available. A second call changes nothing."""
     AttentionInterface.register("accel", attend)
-    # Without a mask hook, transformers drops every mask and says nothing.
+    # Without a mask hook, transformers silently drops every mask.
     AttentionMaskInterface.register("accel", make_mask)

@@ -16,7 +16,7 @@ from ._merge import merge_attentions
 from .attn_bias import AttentionBias, BlockDiagonalMask, LowerTriangularMask
 from .common import AttentionFwOpBase, AttentionOp, AttentionOpBase, Context, Inputs
 
-fmha = _sys.modules[__name__]  # For code that imported `xformers.ops`.
+fmha = _sys.modules[__name__]  # Lets this package replace `xformers.ops` too, which has `.fmha`.
 
 __all__ = [
     "AttentionBias",

@@ -1,11 +1,12 @@
-"""Gradients from a given output and LSE, which may be those of more keys than these."""
+"""The backward pass from a given output and LSE, which may cover more keys than the call has."""
 
 import torch
 from torch import Tensor
 
-from ._forward import Bias, refuse_dropout
+from ._forward import refuse_dropout
 from ._lowering import attend, lse_shape
 from ._merge import share_of
+from ._validate import Bias
 from .common import Inputs
 
 
@@ -24,7 +25,7 @@ def memory_efficient_attention_backward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The gradients of query, key and value, each in its own shape.
 
-    If `output` and `lse` were merged from several parts, these are this part's terms.
+    If `output` and `lse` were merged from several sets of keys, returns this set's contribution.
     """
     refuse_dropout(p)
     if op is not None:
@@ -33,11 +34,8 @@ def memory_efficient_attention_backward(
     if key.dtype == torch.int32:
         raise NotImplementedError("key, value: a packed cache has no gradient")
     out_shape = (*query.shape[:-1], value.shape[-1])
-    for name, x, shape in (
-        ("grad", grad, out_shape),
-        ("output", output, out_shape),
-        ("lse", lse, lse_shape(tuple(query.shape))),
-    ):
+    shapes = {"grad": out_shape, "output": out_shape, "lse": lse_shape(tuple(query.shape))}
+    for (name, shape), x in zip(shapes.items(), (grad, output, lse), strict=True):
         if x.shape != shape:
             raise ValueError(f"{name}: expected shape {list(shape)}, got {list(x.shape)}")
 
@@ -47,11 +45,11 @@ def memory_efficient_attention_backward(
         own, context = attend(Inputs(q, k, v, attn_bias, scale=scale), True)
     assert context is not None
     with torch.no_grad():
-        # The gradients that a merge would hand this part. The core's LSE takes one too.
+        # Backpropagate through the merge by hand, to this part's output and to its LSE.
         wide = context.lse.dtype
         share = share_of(context.lse, lse).to(wide).movedim(-1, 1).reshape(*out_shape[:-1], 1)
         d_own = (grad * share).to(own.dtype)
-        # From `d_own` as rounded, so that the core's own sum over it cancels.
+        # Use the rounded `d_own`, so that the backward kernel's rowsum(d_own * own) cancels.
         d_lse = (d_own.to(wide) * own - share * grad * output).sum(-1)
         d_lse = d_lse.movedim(1, -1).reshape(context.lse.shape).to(wide)
     dq, dk, dv = torch.autograd.grad((own, context.lse), (q, k, v), (d_own, d_lse))

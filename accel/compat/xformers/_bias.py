@@ -1,6 +1,6 @@
-"""What a bias is to the core: a mask within each sequence, and a layout of the sequences.
+"""The biases' base classes. A bias is a mask within each sequence, a sequence layout, or both.
 
-A bias gives its mask as keywords of `accel.attention`. The call and `materialize` both read those.
+A bias states its mask as keywords of `accel.attention`, which calls and `materialize` both read.
 """
 
 import dataclasses
@@ -22,7 +22,7 @@ class AttentionBias:
     """The base of the masks that `attn_bias=` takes in place of a tensor."""
 
     def _mask(self) -> Keywords:
-        """A new dict of `causal`, `window`, `align` and `bias`, as far as they are needed."""
+        """A new dict with whichever of `causal`, `window`, `align` and `bias` the mask needs."""
         raise NotImplementedError(f"{type(self).__name__} describes no mask")
 
     def to(self: Record, device: Device) -> Record:
@@ -31,7 +31,7 @@ class AttentionBias:
     def materialize(
         self, shape: Sequence[int], dtype: torch.dtype = torch.float32, device: Device = "cpu"
     ) -> Tensor:
-        """As an additive tensor of `[..., queries, keys]`: 0 to keep, and -inf to hide."""
+        """The mask as an additive `[..., queries, keys]` tensor: 0 to keep, and -inf to hide."""
         mask = self._mask()
         whole = _block(mask, shape[-2], shape[-1], dtype, device).expand(*shape).contiguous()
         return whole + mask["bias"] if "bias" in mask else whole
@@ -57,7 +57,7 @@ class Sequences(AttentionBias):
     q_seqinfo: SeqLenInfo
     k_seqinfo: SeqLenInfo
 
-    # Whether every sequence is given all the keys, and finds its own among them.
+    # Whether every sequence gets a view of the whole cache, and finds its keys by `kv_starts`.
     _SHARES_KEYS: ClassVar[bool] = False
 
     def _mask(self) -> Keywords:
@@ -70,7 +70,7 @@ class Sequences(AttentionBias):
         _check_total("key", keys, self.k_seqinfo)
 
     def _lower_queries(self, queries: int, device: torch.device, options: Keywords) -> Axes:
-        """The axes that the core's q has before its heads. Adds the keywords that go with them."""
+        """Returns the sizes of q's axes before its heads, and adds the layout to `options`."""
         return _lower_packed(self.q_seqinfo, "q", queries, device, options)
 
     def _lower_keys(self, keys: int, device: torch.device, options: Keywords) -> Axes:
@@ -99,7 +99,7 @@ def _check_size(name: str, size: int, expected: int) -> None:
 
 
 def _check_total(name: str, tokens: int, info: SeqLenInfo) -> None:
-    # Compiled code that read the list would be compiled again for each number of sequences.
+    # Under torch.compile, reading `seqstart_py` would recompile for each number of sequences.
     if not torch.compiler.is_compiling():
         _check_size(name, tokens, info.seqstart_py[-1])
 
@@ -108,7 +108,7 @@ def _lower_packed(
     info: SeqLenInfo, side: str, tokens: int, device: torch.device, options: Keywords
 ) -> Axes:
     batch, longest = info.seqstart.shape[0] - 1, info.max_seqlen
-    # All of one length: dense, which is the core's fastest layout.
+    # Sequences of equal length become a dense batch, which is accel's fastest layout.
     if tokens == batch * longest and info.min_seqlen == longest:
         return batch, longest
     options["cu_seqlens_" + side] = on_device(info.seqstart, device)
@@ -158,7 +158,7 @@ class PagedKeys(Sequences):
             raise ValueError(f"key: expected whole pages of {self.page_size}, got {keys} tokens")
 
     def _lower_keys(self, keys: int, device: torch.device, options: Keywords) -> Axes:
-        table = self.block_tables  # The caller's own tensor, so it is copied rather than moved.
+        table = self.block_tables  # The caller owns the table: copy it, never move it in place.
         options["block_table"] = table if table.device == device else table.to(device)
         options["kv_lens"] = on_device(self.k_seqinfo.seqlen, device)
         return keys // self.page_size, self.page_size

@@ -1,4 +1,4 @@
-"""The biases for packed queries over a padded, gappy or paged cache, from the bottom right."""
+"""Biases for packed queries over a padded, gappy or paged cache. Masks align bottom right."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ def _refuse_diagonal(causal_diagonal: object) -> None:
 
 
 def _row_size(table: Tensor, page_size: int, ends: Sequence[int]) -> int:
-    """How many slots each sequence's pages have. They must reach its end."""
+    """The number of slots that one row of `table` maps. No sequence may end past that."""
     check_pages(table, page_size, len(ends))
     slots = table.shape[1] * page_size
     if any(end > slots for end in ends):
@@ -79,14 +79,13 @@ class BlockDiagonalPaddedKeysMask(PaddedKeys):
     def make_local_attention(
         self, window_left: int, window_right: int
     ) -> BlockDiagonalLocalAttentionPaddedKeysMask:
-        return BlockDiagonalLocalAttentionPaddedKeysMask(
-            self.q_seqinfo, self.k_seqinfo, window_left, window_right
-        )
+        layout = self.q_seqinfo, self.k_seqinfo
+        return BlockDiagonalLocalAttentionPaddedKeysMask(*layout, window_left, window_right)
 
 
 @dataclass(eq=False)
 class BlockDiagonalCausalWithOffsetPaddedKeysMask(Causal, BlockDiagonalPaddedKeysMask):
-    """Padded keys, and causal."""
+    """Padded keys, with a causal mask."""
 
     causal_diagonal: Any = None
 
@@ -96,7 +95,7 @@ class BlockDiagonalCausalWithOffsetPaddedKeysMask(Causal, BlockDiagonalPaddedKey
 
 @dataclass(eq=False)
 class BlockDiagonalLocalAttentionPaddedKeysMask(Local, BlockDiagonalPaddedKeysMask):
-    """Padded keys, of which a query sees so many on each side of its own."""
+    """Padded keys. A query sees `window_left` keys before its own and `window_right` after."""
 
     window_left: int
     window_right: int
@@ -115,7 +114,7 @@ class BlockDiagonalLocalAttentionPaddedKeysMask(Local, BlockDiagonalPaddedKeysMa
 
 @dataclass(eq=False)
 class BlockDiagonalCausalLocalAttentionPaddedKeysMask(Window, BlockDiagonalPaddedKeysMask):
-    """Padded keys, with a window."""
+    """Padded keys, with a causal sliding window."""
 
     _window_size: int
 
@@ -128,7 +127,7 @@ class BlockDiagonalCausalLocalAttentionPaddedKeysMask(Window, BlockDiagonalPadde
 
 @dataclass(eq=False)
 class BlockDiagonalGappyKeysMask(GappyKeys):
-    """Sequence b sees `kv_seqlen[b]` keys from slot `kv_seqstarts[b]`. They may overlap."""
+    """Sequence b sees `kv_seqlen[b]` keys from slot `kv_seqstarts[b]`. The ranges may overlap."""
 
     @classmethod
     def from_seqlens(
@@ -139,7 +138,7 @@ class BlockDiagonalGappyKeysMask(GappyKeys):
         *,
         device: Device = None,
     ) -> Self:
-        """`kv_seqstarts` ends with one more entry, the number of slots."""
+        """`kv_seqstarts` has B + 1 entries. The last is the total number of slots."""
         queries = _queries(q_seqlen, kv_seqlen, device)
         keys = GappySeqInfo.from_seqlens_gappy(kv_seqstarts, kv_seqlen, False, device=device)
         return cls(queries, keys)
@@ -147,7 +146,7 @@ class BlockDiagonalGappyKeysMask(GappyKeys):
     def make_paged(
         self, block_tables: Tensor, page_size: int, notional_padding: int, paged_type: type[_Paged]
     ) -> _Paged:
-        """Sequence b's first page stands for the slots from `b * notional_padding`."""
+        """Sequence b's first page starts at slot `b * notional_padding` of the unpaged cache."""
         _check_paged_type(paged_type, PagedBlockDiagonalGappyKeysMask)
         old = self.k_seqinfo
         check_pages(block_tables, page_size, len(old.seqlen_py))
@@ -158,16 +157,15 @@ class BlockDiagonalGappyKeysMask(GappyKeys):
         starts = [start - b * notional_padding for b, start in enumerate(old.seqstart_py)]
         keys = GappySeqInfo.from_seqlens_gappy(starts, old.seqlen_py, True, device="cpu")
         _row_size(block_tables, page_size, keys.seqlen_py)
-        # From the tensors, which may have been updated since the lists were made.
+        # Read the length tensors, not the lists: the tensors may have been updated in place.
         rows = torch.arange(len(starts), dtype=torch.int32, device=block_tables.device)
         keys.seqstart = old.seqstart.to(rows.device) - rows * notional_padding
         keys.seqlen = old.seqlen.to(rows.device) + keys.seqstart[:-1]
         return paged_type(self.q_seqinfo, keys, block_tables, page_size)
 
 
-@dataclass(eq=False)
 class BlockDiagonalCausalWithOffsetGappyKeysMask(Causal, BlockDiagonalGappyKeysMask):
-    """Gappy keys, and causal."""
+    """Gappy keys, with a causal mask."""
 
 
 @dataclass(eq=False)
@@ -191,14 +189,13 @@ class PagedBlockDiagonalPaddedKeysMask(PagedKeys):
         return cls(*_padded(q_seqlen, padding, kv_seqlen, device), block_tables, page_size)
 
 
-@dataclass(eq=False)
 class PagedBlockDiagonalCausalWithOffsetPaddedKeysMask(Causal, PagedBlockDiagonalPaddedKeysMask):
-    """Paged keys, and causal."""
+    """Paged keys, with a causal mask."""
 
 
 @dataclass(eq=False)
 class PagedBlockDiagonalGappyKeysMask(PagedKeys):
-    """Sequence b sees `kv_seqlen[b]` slots of its pages, from their slot `kv_seqstarts[b]`."""
+    """Sequence b sees `kv_seqlen[b]` slots of its pages, starting at slot `kv_seqstarts[b]`."""
 
     @classmethod
     def from_seqlens(
@@ -223,10 +220,9 @@ class PagedBlockDiagonalGappyKeysMask(PagedKeys):
     def _lower_keys(self, keys: int, device: torch.device, options: Keywords) -> Axes:
         pages = super()._lower_keys(keys, device, options)
         starts = options["kv_starts"] = on_device(self.k_seqinfo.seqstart, device)[:-1]
-        options["kv_lens"] = options["kv_lens"] - starts  # `seqlen` holds ends.
+        options["kv_lens"] = options["kv_lens"] - starts  # Here `seqlen` holds end slots.
         return pages
 
 
-@dataclass(eq=False)
 class PagedBlockDiagonalCausalWithOffsetGappyKeysMask(Causal, PagedBlockDiagonalGappyKeysMask):
-    """Paged and gappy keys, and causal."""
+    """Paged and gappy keys, with a causal mask."""

@@ -1,4 +1,4 @@
-"""Masks within a sequence, and the biases with one sequence for each row of the batch."""
+"""Mixins for the mask within a sequence, then the biases with one sequence in each batch row."""
 
 from __future__ import annotations
 
@@ -12,8 +12,6 @@ from ._lengths import Device
 
 if TYPE_CHECKING:
     from typing_extensions import Self
-
-# Masks within a sequence. A bias is one of these, a layout of sequences, or one of each.
 
 
 class TopLeftCausal(AttentionBias):
@@ -50,21 +48,18 @@ class Local(AttentionBias):
         return {"window": (self.window_left, self.window_right)}
 
 
-# One sequence for each row of the batch.
-
-
 class LowerTriangularMask(TopLeftCausal):
-    """Causal, from the top left."""
+    """A causal mask, aligned top left."""
 
     def __init__(self, device: Device = None) -> None:
-        """It holds no tensor, and so serves `device` and every other."""
+        """`device` is ignored: the mask holds no tensor, so it works on any device."""
 
     def add_bias(self, bias: Tensor) -> LowerTriangularMaskWithTensorBias:
         return LowerTriangularMaskWithTensorBias(bias)
 
 
 class LowerTriangularMaskWithTensorBias(LowerTriangularMask):
-    """Causal from the top left, and an additive bias."""
+    """A causal mask, aligned top left, plus an additive bias."""
 
     def __init__(self, bias: Tensor) -> None:
         self._bias = bias
@@ -77,7 +72,7 @@ class LowerTriangularMaskWithTensorBias(LowerTriangularMask):
 
 
 class LowerTriangularFromBottomRightMask(Causal):
-    """Causal, from the bottom right."""
+    """A causal mask, aligned bottom right."""
 
     def make_local_attention(
         self, window_size: int
@@ -87,14 +82,14 @@ class LowerTriangularFromBottomRightMask(Causal):
 
 @dataclass
 class LowerTriangularFromBottomRightLocalAttentionMask(Window, LowerTriangularFromBottomRightMask):
-    """A window, from the bottom right."""
+    """A causal sliding window, aligned bottom right."""
 
     _window_size: int
 
 
 @dataclass
 class LocalAttentionFromBottomRightMask(Local):
-    """So many keys on each side of a query's own, from the bottom right."""
+    """`window_left` keys before a query's own and `window_right` after, aligned bottom right."""
 
     window_left: int
     window_right: int

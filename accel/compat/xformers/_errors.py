@@ -2,4 +2,4 @@
 
 
 class FailedCheck(ValueError, AssertionError):
-    """A bad argument that xformers meets with an `assert`."""
+    """A bad argument that xformers rejects with an `assert`."""

@@ -3,13 +3,12 @@
 import torch
 from torch import Tensor
 
-from ._bias import AttentionBias
 from ._errors import FailedCheck
 from ._lowering import attend
+from ._validate import Bias
 from .attn_bias import LowerTriangularMaskWithTensorBias
 from .common import AttentionFwOpBase, AttentionOp, Context, Inputs
 
-Bias = Tensor | AttentionBias | None
 ForwardOp = type[AttentionFwOpBase] | None
 
 
@@ -27,12 +26,12 @@ def memory_efficient_attention(
     """Attention with gradients, on `[B, M, K]`, `[B, M, H, K]` or `[B, M, G, H, K]`.
 
     Args:
-        key, value: with as many heads as `query`. For GQA, expand them on H.
-        attn_bias: a class of `attn_bias`, or an additive `[B, (G, H,) Mq, Mkv]`.
+        key, value: must have as many heads as `query`. For GQA, expand them on H.
+        attn_bias: a mask from the `attn_bias` module, or an additive `[B, (G, H,) Mq, Mkv]`.
         p: the probability of dropout.
         scale: defaults to `K ** -0.5`.
         op: None, or `(forward, None)` with `triton_splitk.FwOp` or a subclass.
-        output_dtype: defaults to the query's.
+        output_dtype: defaults to the query's dtype.
     """
     inp = Inputs(query, key, value, attn_bias, p, scale, output_dtype)
     return _run(inp, None if op is None else _forward_of(op), False)[0]
@@ -92,7 +91,7 @@ def memory_efficient_attention_partial(
 
 
 def _memory_efficient_attention_forward(inp: Inputs, op: ForwardOp) -> Tensor:
-    """Private in xformers too, but its only way in for `InputsFp8`."""
+    """Private in xformers too, but callers need this entry point to pass `InputsFp8`."""
     return _run_detached(inp, op, False)[0]
 
 
@@ -116,7 +115,7 @@ def _forward_of(op: AttentionOp) -> ForwardOp:
 
 
 def _run_detached(inp: Inputs, op: ForwardOp, wants_lse: bool) -> tuple[Tensor, Context | None]:
-    if torch.is_grad_enabled() and _requires_grad(inp):  # Asking is cheaper than `no_grad`.
+    if torch.is_grad_enabled() and _requires_grad(inp):  # Cheaper than entering `no_grad`.
         with torch.no_grad():
             return _run(inp, op, wants_lse)
     return _run(inp, op, wants_lse)
@@ -143,7 +142,7 @@ def _run(inp: Inputs, op: ForwardOp, wants_lse: bool) -> tuple[Tensor, Context |
     try:
         return op.apply(inp, wants_lse)
     except (ValueError, NotImplementedError):
-        _check_supported(inp, op)  # For the op's own words, and its ValueError.
+        _check_supported(inp, op)  # Prefer the op's own reasons, raised as a ValueError.
         raise
 
 

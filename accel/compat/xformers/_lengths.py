@@ -1,4 +1,4 @@
-"""Where a bias's sequences lie: in tensors for the kernel, and in lists for the host."""
+"""A bias's sequence starts and lengths, kept as tensors for the kernel and lists for the host."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ Record = TypeVar("Record")
 
 
 def counts(name: str, values: Iterable[int], sequences: int | None = None) -> list[int]:
-    """As a new list of Python integers, with one for each of `sequences` if that is given."""
+    """`values` as a new list of non-negative ints, which must have `sequences` entries if given."""
     if isinstance(values, Tensor) or values is None:
         raise FailedCheck(f"{name}: expected a list of ints, got {type(values).__name__}")
     found = [n if isinstance(n, int) else operator.index(n) for n in values]
@@ -32,11 +32,11 @@ def counts(name: str, values: Iterable[int], sequences: int | None = None) -> li
 
 
 def on_device(lengths: Tensor, device: torch.device) -> Tensor:
-    """A tensor of a bias, where the kernel can read it.
+    """A bias's length tensor, on the kernel's device.
 
-    One on the host moves for good and stays the same object, so that in-place updates reach the
-    kernel through any reference to it. One that has left the host may be part of a captured graph
-    or a pending backward pass, so another device gets a copy.
+    A CPU tensor moves for good and stays the same object, so in-place updates through any reference
+    reach the kernel. A tensor already on a GPU may be part of a captured graph or a pending
+    backward pass, so another device gets a copy.
     """
     if lengths.device == device:
         return lengths
@@ -48,7 +48,7 @@ def on_device(lengths: Tensor, device: torch.device) -> Tensor:
 
 
 def moved(record: Record, device: Device) -> Record:
-    """A dataclass with its tensors and lengths on `device`. Fields that were one stay one."""
+    """The dataclass `record` with its tensors on `device`. Fields that were aliases stay so."""
     original: Any = record
     changes: dict[str, Any] = {}
     for field in dataclasses.fields(original):
@@ -73,7 +73,7 @@ def _check_at_most(name: str, lengths: list[int], limit: int, what: str) -> None
 
 @dataclass(eq=False)
 class SeqLenInfo:
-    """Sequences that follow one another."""
+    """Sequences packed end to end."""
 
     seqstart: Tensor
     max_seqlen: int
@@ -99,7 +99,7 @@ class SeqLenInfo:
         return pairwise(self.seqstart_py)
 
     def split(self, x: Tensor, batch_sizes: Sequence[int] | None = None) -> list[Tensor]:
-        """`[1, total, ...]` as one tensor for each sequence, or each run of `batch_sizes`."""
+        """Splits `[1, total, ...]` by sequence, or into batches of `batch_sizes` sequences."""
         starts = self.seqstart_py
         if x.shape[:2] != (1, starts[-1]):
             raise ValueError(f"tensor: expected shape [1, {starts[-1]}, ...], got {list(x.shape)}")
@@ -124,19 +124,16 @@ class GappySeqInfo(SeqLenInfo):
         lengths = counts("kv_seqlen", seqlens)
         if not lengths:
             raise ValueError("kv_seqlen: expected at least one sequence, got none")
-        if paged:  # Pages have no total to end the starts with.
+        if paged:  # A paged cache has no total slot count, so the last start is optional.
             has_total = len(seqstarts) == len(lengths) + 1
-            starts = counts(
-                "kv_seqstarts", seqstarts[:-1] if has_total else seqstarts, len(lengths)
-            )
+            given = seqstarts[:-1] if has_total else seqstarts
+            starts = counts("kv_seqstarts", given, len(lengths))
             stored = [start + length for start, length in zip(starts, lengths, strict=True)]
             starts.append(-1)
         else:
             starts, stored = counts("kv_seqstarts", seqstarts, len(lengths) + 1), lengths
-        extremes = max(lengths), min(lengths)
-        return GappySeqInfo(
-            _tensor(starts, device), *extremes, starts, _tensor(stored, device), stored
-        )
+        seqstart, seqlen = _tensor(starts, device), _tensor(stored, device)
+        return GappySeqInfo(seqstart, max(lengths), min(lengths), starts, seqlen, stored)
 
     def intervals(self) -> Iterator[tuple[int, int]]:
         return ((at, at + n) for at, n in zip(self.seqstart_py, self.seqlen_py, strict=False))
@@ -160,9 +157,8 @@ class PaddedSeqLenInfo(GappySeqInfo):
         _check_at_most("kv_seqlen", lengths, padding, "the padding")
         starts = [padding * index for index in range(len(lengths) + 1)]
         extremes = max(lengths or [0]), min(lengths or [0])
-        return PaddedSeqLenInfo(
-            _tensor(starts, device), *extremes, starts, _tensor(lengths, device), lengths, padding
-        )
+        seqstart, seqlen = _tensor(starts, device), _tensor(lengths, device)
+        return PaddedSeqLenInfo(seqstart, *extremes, starts, seqlen, lengths, padding)
 
     def from_seqlens_padded_inplace(self, seqlens: Sequence[int]) -> None:
         lengths = counts("seqlens", seqlens, len(self.seqlen_py))

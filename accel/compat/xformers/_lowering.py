@@ -1,4 +1,4 @@
-"""Turns a call in xformers' layouts into one of `accel.attention`, and its results back."""
+"""Lowers a call in xformers' layouts to `accel.attention`, and reshapes the results back."""
 
 from typing import Any
 
@@ -18,11 +18,11 @@ from .common import Context, Inputs
 def attend(
     inp: Inputs, wants_lse: bool, groups: int = 1, splits: int | None = None
 ) -> tuple[Tensor, Context | None]:
-    """`groups` is that of an int4 cache."""
+    """`groups` is the number of scale groups in each row of an int4 cache."""
     query, key, value, bias = inp.query, inp.key, inp.value, inp.attn_bias
-    q_shape, k_shape, v_shape = validate(inp)
+    q_shape, k_shape, v_shape = validate(query, key, value, bias, inp.p, inp.output_dtype)
     if is_any_autocast_enabled() and torch.is_autocast_enabled(query.device.type):
-        with torch.autocast(query.device.type, enabled=False):  # Unlike the core, it ignores that.
+        with torch.autocast(query.device.type, enabled=False):  # xformers ignores autocast.
             return attend(inp, wants_lse, groups, splits)
 
     options = _options(inp, splits)
@@ -39,10 +39,8 @@ def attend(
     result: Any
     if key.dtype == torch.int32 or groups != 1 or k_words is not None or v_words is not None:
         k, v = _packed_caches(inp, groups, _is_grouped(key, value), k_axes, shares_keys)
-        result, value_dim = (
-            accel.attention(_query_view(query, q_axes), k, v, **options),
-            q_shape[-1],
-        )
+        q = _query_view(query, q_axes)
+        result, value_dim = accel.attention(q, k, v, **options), q_shape[-1]
     else:
         view = FrontView(_views, (q_axes, k_axes, shares_keys))
         result, value_dim = attend_view(query, key, value, options, view), v_shape[-1]
@@ -53,7 +51,7 @@ def attend(
     if not wants_lse:
         return out, None
     lse = result[1]
-    if len(q_axes) == 2 and isinstance(bias, Sequences):  # Its sequences lie end to end.
+    if len(q_axes) == 2 and isinstance(bias, Sequences):  # xformers packs the LSE: [H, B * M].
         lse = lse.transpose(0, 1).contiguous()
     return out, Context(lse.view(*lse_shape(q_shape)), out)
 
@@ -61,10 +59,10 @@ def attend(
 def _views(
     query: Tensor, key: Tensor, value: Tensor, q_axes: Axes, k_axes: Axes, shares_keys: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The axes are those that the core's q and k have before their heads."""
+    """q, k and v in accel's layout. `q_axes` and `k_axes` are the sizes before the head axis."""
     is_grouped = _is_grouped(key, value)
-    k = _cache_view(key, tuple(key.shape), is_grouped, k_axes, shares_keys)
-    v = _cache_view(value, tuple(value.shape), is_grouped, k_axes, shares_keys)
+    k = _cache_view(key, is_grouped, k_axes, shares_keys)
+    v = _cache_view(value, is_grouped, k_axes, shares_keys)
     return _query_view(query, q_axes), k, v
 
 
@@ -75,13 +73,10 @@ def _query_view(query: Tensor, axes: Axes) -> Tensor:
 
 
 def _is_grouped(key: Tensor, value: Tensor) -> bool:
-    """One head stands for all of a stride-0 axis, unless each needs a gradient of its own."""
-    return (
-        key.dim() > 3
-        and key.stride()[-2] == 0
-        and value.stride()[-2] == 0
-        and not ((key.requires_grad or value.requires_grad) and torch.is_grad_enabled())
-    )
+    """Whether a stride-0 H axis can be read as one KV head: not if each head needs a gradient."""
+    if key.dim() <= 3 or key.stride()[-2] != 0 or value.stride()[-2] != 0:
+        return False
+    return not ((key.requires_grad or value.requires_grad) and torch.is_grad_enabled())
 
 
 def lse_shape(q_shape: Shape) -> Shape:
@@ -89,7 +84,7 @@ def lse_shape(q_shape: Shape) -> Shape:
 
 
 def _options(inp: Inputs, splits: int | None) -> Keywords:
-    """Only those that differ from the core's defaults, since each one costs it time."""
+    """Options for `accel.attention`. Defaults are left out, since each option costs host time."""
     bias = inp.attn_bias
     options: Keywords = {}
     if bias is not None:
@@ -108,37 +103,32 @@ def _options(inp: Inputs, splits: int | None) -> Keywords:
     return options
 
 
-def _cache_view(x: Tensor, shape: Shape, is_grouped: bool, axes: Axes, is_shared: bool) -> Tensor:
-    """`[*axes, kv_heads, last]`, from `[B, M, (G, H,) last]`."""
-    rank = len(shape)
-    if rank == 5 and is_grouped:
-        x, heads = x.select(3, 0), shape[2]
-    elif rank == 5:
-        x, heads = x.flatten(2, 3), shape[2] * shape[3]
+def _cache_view(x: Tensor, is_grouped: bool, axes: Axes, is_shared: bool) -> Tensor:
+    """Reshapes `[B, M, (G, H,) last]` to `[*axes, kv_heads, last]`."""
+    if (rank := x.dim()) == 5:
+        x = x.select(3, 0) if is_grouped else x.flatten(2, 3)
     elif rank == 3:
-        x, heads = x.unsqueeze(2), 1
+        x = x.unsqueeze(2)
     elif is_grouped:
-        x, heads = x.narrow(2, 0, 1), 1
-    else:
-        heads = shape[2]
-    if axes == shape[:2]:
+        x = x.narrow(2, 0, 1)
+    batch, tokens, heads, last = x.shape
+    if axes == (batch, tokens):
         return x
-    return x.expand(*axes, -1, -1) if is_shared else x.view(*axes, heads, shape[-1])
+    return x.expand(*axes, -1, -1) if is_shared else x.view(*axes, heads, last)
 
 
 def _packed_caches(
     inp: Inputs, groups: int, is_grouped: bool, axes: Axes, is_shared: bool
 ) -> list[accel.QuantizedKV]:
     check_packing(inp, groups)
-    shape = tuple(inp.key.shape)
-    word_shape = (*shape[:-1], 1)
+    word_shape = (*inp.key.shape[:-1], 1)
     words = [x.view(word_shape) for x in inp._scale_words() if x is not None]
     is_grouped = is_grouped and all(x.stride()[-2] == 0 for x in words)
-    rows = [_cache_view(x, shape, is_grouped, axes, is_shared) for x in (inp.key, inp.value)]
+    rows = [_cache_view(x, is_grouped, axes, is_shared) for x in (inp.key, inp.value)]
     if not words:
         return [accel.QuantizedKV.from_xformers(x, "int4", groups=groups) for x in rows]
     format = "fp8_e4m3fnuz" if torch.version.hip and inp.key.is_cuda else "fp8"
-    words = [_cache_view(x, word_shape, is_grouped, axes, is_shared) for x in words]
+    words = [_cache_view(x, is_grouped, axes, is_shared) for x in words]
     return [
         accel.QuantizedKV.from_xformers(x, format, scale_shift=scale_shift.select(-1, 0))
         for x, scale_shift in zip(rows, words, strict=True)

@@ -35,12 +35,10 @@ def merge_into(
 ) -> None:
     """Merges `[B, G, H, parts, M, K]` and `[B, G, H, parts, M]`, outside autograd.
 
-    It writes `attn_out`, `[B, M, G, H, K]`, and unless that is None `lse_out`, `[B, G, H, M]`.
+    Writes `attn_out` (`[B, M, G, H, K]`) and, if given, `lse_out` (`[B, G, H, M]`).
     """
-    if attn_split.dim() != 6:
-        raise ValueError(
-            f"attn_split: expected [B, G, H, parts, M, K], got {attn_split.dim()} axes"
-        )
+    if (rank := attn_split.dim()) != 6:
+        raise ValueError(f"attn_split: expected [B, G, H, parts, M, K], got {rank} axes")
     batch, groups, heads, _, queries, dim = attn_split.shape
     _check_shape("lse_split", lse_split, attn_split.shape[:-1])
     _check_shape("attn_out", attn_out, (batch, queries, groups, heads, dim))
@@ -83,7 +81,7 @@ def merge_attentions_varargs_backward(
     grad_attn: Tensor,
     grad_lse: Tensor,
 ) -> tuple[list[Tensor], list[Tensor]]:
-    """The gradients of each part's output and LSE, from those of the merged ones."""
+    """The gradients of each part's output and LSE, given the gradients of the merged pair."""
     outs, lses = _stacked("attn_split", attn_split), _stacked("lse_split", lse_split)
     if attn_out.dim() != 5:
         raise ValueError(f"attn_out: expected [B, M, G, H, K], got {list(attn_out.shape)}")
@@ -97,15 +95,12 @@ def merge_attentions_varargs_backward(
     shares, grad = share_of(lses, lse_out), grad_attn.movedim(1, 3)
     pulls = ((outs.to(shares.dtype) - merged) * grad).sum(-1) + grad_lse
     d_lses = torch.where(lses.isinf(), 0, shares * pulls)  # An empty part may hold NaN.
-    d_outs = shares[..., None] * grad
-    return (
-        [d.to(part.dtype) for d, part in zip(d_outs, attn_split, strict=True)],
-        [d.to(part.dtype) for d, part in zip(d_lses, lse_split, strict=True)],
-    )
+    d_outs = [d.to(x.dtype) for d, x in zip(shares[..., None] * grad, attn_split, strict=True)]
+    return d_outs, [d.to(x.dtype) for d, x in zip(d_lses, lse_split, strict=True)]
 
 
 def share_of(part_lse: Tensor, whole_lse: Tensor) -> Tensor:
-    """A part's weight in the whole. An infinite LSE stands for no keys."""
+    """A part's weight in a merge, exp(part_lse - whole_lse). An infinite LSE means no keys."""
     return torch.where(part_lse.isinf() | whole_lse.isinf(), 0, (part_lse - whole_lse).exp())
 
 
@@ -125,14 +120,14 @@ def _stacked(name: str, parts: Parts) -> Tensor:
 
 
 def _merged(outs: Tensor, lses: Tensor, dtype: torch.dtype | None) -> tuple[Tensor, Tensor]:
-    """From `[parts, B, M, (G,) H, K]` and `[parts, B, (G,) H, M]`."""
+    """Merges outputs `[parts, B, M, (G,) H, K]` with LSEs `[parts, B, (G,) H, M]`."""
     if outs.dim() not in (5, 6):
         raise ValueError(f"attn_split: expected parts of BMHK or BMGHK, got {list(outs.shape[1:])}")
     parts, batch, queries, *heads, _ = outs.shape
     _check_shape("lse_split", lses, (parts, batch, *heads, queries))
     dtype = outs.dtype if dtype is None else dtype
     check_output_dtype(dtype)
-    # The core rounds to the dtype of the parts, so a wider result needs wider parts.
+    # `accel.merge` rounds to the parts' dtype, so a wider result needs wider parts.
     wide_outs = outs.to(torch.promote_types(outs.dtype, dtype))
     wide_lses = lses.to(torch.promote_types(lses.dtype, torch.float32))
     out, lse = accel.merge(wide_outs.flatten(3, -2), wide_lses.flatten(2, -2))

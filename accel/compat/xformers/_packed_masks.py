@@ -43,13 +43,12 @@ class BlockDiagonalMask(Sequences):
         q_lengths = counts("q_seqlen", q_seqlen)
         lengths = q_lengths if kv_seqlen is None else counts("kv_seqlen", kv_seqlen, len(q_lengths))
         queries = SeqLenInfo.from_seqlens(q_lengths, device=device)
-        if lengths == q_lengths:
-            return cls(queries, queries)
-        return cls(queries, SeqLenInfo.from_seqlens(lengths, device=device))
+        keys = queries if lengths == q_lengths else SeqLenInfo.from_seqlens(lengths, device=device)
+        return cls(queries, keys)
 
     @classmethod
     def from_tensor_list(cls, tensors: Sequence[Tensor]) -> tuple[Self, Tensor]:
-        """Packs tensors of `[batch, length, ...]`. `split` undoes it."""
+        """Packs tensors of `[batch, length, ...]`. `split` unpacks them."""
         bias = cls.from_seqlens(_lengths_of(tensors), device=tensors[0].device)
         bias._batch_sizes = [x.shape[0] for x in tensors]
         return bias, _packed(tensors)
@@ -102,20 +101,19 @@ class BlockDiagonalMask(Sequences):
         return self.q_seqinfo, self.k_seqinfo, self._batch_sizes
 
     def _most_spare_queries(self) -> int:
-        """By how much a sequence's queries outnumber its keys, at worst."""
+        """The largest `q_seqlen - kv_seqlen` of any sequence, or 0 if none is positive."""
         starts = zip(self.q_seqinfo.seqstart_py, self.k_seqinfo.seqstart_py, strict=True)
         leads = [query - key for query, key in starts]
         return max([0] + [leads[n] - leads[n - 1] for n in range(1, len(leads))])
 
 
-@dataclass(eq=False)
 class BlockDiagonalCausalMask(TopLeftCausal, BlockDiagonalMask):
-    """Packed, and causal from the top left."""
+    """Packed sequences, with a causal mask aligned top left."""
 
 
 @dataclass(eq=False)
 class BlockDiagonalCausalFromBottomRightMask(Causal, BlockDiagonalMask):
-    """Packed, and causal from the bottom right."""
+    """Packed sequences, with a causal mask aligned bottom right."""
 
     def __post_init__(self) -> None:
         if spare := self._most_spare_queries():
@@ -124,7 +122,7 @@ class BlockDiagonalCausalFromBottomRightMask(Causal, BlockDiagonalMask):
 
 @dataclass(eq=False)
 class BlockDiagonalCausalLocalAttentionMask(Window, BlockDiagonalCausalMask):
-    """Packed, with a window from the top left."""
+    """Packed sequences, with a causal sliding window aligned top left."""
 
     _window_size: int = 0
 
@@ -144,7 +142,7 @@ class BlockDiagonalCausalLocalAttentionMask(Window, BlockDiagonalCausalMask):
 class BlockDiagonalCausalLocalAttentionFromBottomRightMask(
     Window, BlockDiagonalCausalFromBottomRightMask
 ):
-    """Packed, with a window from the bottom right."""
+    """Packed sequences, with a causal sliding window aligned bottom right."""
 
     _window_size: int = 0
 

@@ -1,25 +1,20 @@
-"""Checks a call in xformers' terms and with its exception types. The core checks the rest."""
-
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
+"""Checks a call with xformers' names and exception types. `accel.attention` checks the rest."""
 
 import torch
 from torch import Tensor
 
 from accel._common.checks import FLOATS
-from ._bias import Sequences
+from ._bias import AttentionBias, Sequences
 from .attn_bias import _KNOWN_BIASES, LowerTriangularMaskWithTensorBias
 
-if TYPE_CHECKING:
-    from .common import Inputs
-
+Bias = Tensor | AttentionBias | None
 Shape = tuple[int, ...]
 
 
-def validate(inp: Inputs) -> tuple[Shape, Shape, Shape]:
-    """Returns the shapes of query, key and value, as tuples, which are quicker to slice."""
-    query, key, value, bias = inp.query, inp.key, inp.value, inp.attn_bias
+def validate(
+    query: Tensor, key: Tensor, value: Tensor, bias: Bias, p: float, out_dtype: torch.dtype | None
+) -> tuple[Shape, Shape, Shape]:
+    """Returns the shapes of query, key and value as tuples, which slice faster than torch.Size."""
     q, k, v = tuple(query.shape), tuple(key.shape), tuple(value.shape)
     dtype, cache_dtype = query.dtype, key.dtype
     is_packed = cache_dtype == torch.int32
@@ -32,21 +27,16 @@ def validate(inp: Inputs) -> tuple[Shape, Shape, Shape]:
         raise NotImplementedError(f"query: expected a float of 16 bits or more, got {dtype}")
     if not 3 <= len(q) <= 5:
         raise ValueError(f"query: expected shape BMK, BMHK or BMGHK, got {list(q)}")
-    if (
-        len(k) != len(q)
-        or k[0] != q[0]
-        or k[2:-1] != q[2:-1]
-        or k[:-1] != v[:-1]
-        or k[-1] != (v[-1] if is_packed else q[-1])
-    ):
+    fits_query = len(k) == len(q) and k[0] == q[0] and k[2:-1] == q[2:-1]
+    if not fits_query or k[:-1] != v[:-1] or k[-1] != (v[-1] if is_packed else q[-1]):
         raise ValueError(
             f"key, value: expected shapes that match query's {list(q)}, got {list(k)} and "
             f"{list(v)}. Nothing broadcasts, so expand shared heads"
         )
-    if not 0 <= inp.p < 1:
-        raise ValueError(f"p: expected a probability in [0, 1), got {inp.p}")
-    if inp.output_dtype is not None:
-        check_output_dtype(inp.output_dtype)
+    if not 0 <= p < 1:
+        raise ValueError(f"p: expected a probability in [0, 1), got {p}")
+    if out_dtype is not None:
+        check_output_dtype(out_dtype)
 
     if bias is None:
         return q, k, v

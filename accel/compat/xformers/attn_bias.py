@@ -1,5 +1,5 @@
-"""xformers' masks. Query i of a sequence sits at key i ("top left"), or so that the last query
-meets the last key ("bottom right"). A window of w keeps a query's own key and the w - 1 before it.
+"""xformers' masks. Query i of a sequence sits at key i ("top left"), or at key i + keys - queries
+("bottom right"). A window of w keeps a query's own key and the w - 1 keys before it.
 """
 
 from ._bias import AttentionBias
@@ -66,8 +66,8 @@ VARLEN_BIASES = (
     PagedBlockDiagonalGappyKeysMask,
 )
 
-# A subclass from elsewhere may mean another mask than the one that it inherits.
+# Only these exact types are accepted: a user's subclass may mean a different mask from its base.
 _KNOWN_BIASES: tuple[type, ...] = tuple(globals()[name] for name in __all__ if "Mask" in name)
 
-for _bias in _KNOWN_BIASES:  # Pickles and messages name this module, and not a private one.
+for _bias in _KNOWN_BIASES:  # Make pickles and messages name this module, not a private one.
     _bias.__module__ = __name__

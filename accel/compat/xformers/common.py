@@ -1,4 +1,4 @@
-"""The record of a call, and the base classes of an op."""
+"""The inputs of an attention call, and the base classes of an op."""
 
 import math
 from collections.abc import Collection, Mapping
@@ -40,7 +40,7 @@ class Inputs:
 
     @property
     def nbytes(self) -> int:
-        """Of the storage behind the query, the cache and any scales."""
+        """The total size of the storages behind query, key, value and any fp8 scales."""
         tensors = (self.query, self.key, self.value, *self._scale_words())
         return sum(x.untyped_storage().nbytes() for x in tensors if x is not None)
 
@@ -51,7 +51,7 @@ class Inputs:
         return torch.float32 if self.is_partial and dtype != torch.float64 else dtype
 
     def validate_inputs(self) -> None:
-        validate(self)
+        validate(self.query, self.key, self.value, self.attn_bias, self.p, self.output_dtype)
 
     def _scale_words(self) -> tuple[Tensor | None, Tensor | None]:
         return None, None
@@ -59,14 +59,14 @@ class Inputs:
 
 @dataclass
 class Context:
-    """What a forward pass leaves for the backward one."""
+    """The results that a forward pass saves for the backward pass."""
 
     lse: Tensor
     out: Tensor
 
 
 class AttentionOpBase:
-    """What an op takes. The defaults are all that accel does, and a subclass may narrow them."""
+    """The inputs that an op supports: by default, all of accel's. A subclass may narrow them."""
 
     NAME: ClassVar[str]
     SUPPORTED_DEVICES: ClassVar[Collection[str]] = {"cpu", *GPU_TYPES}
@@ -104,7 +104,7 @@ class AttentionOpBase:
     @classmethod
     def not_supported_reasons(cls, d: Inputs) -> list[str]:
         try:
-            validate(d)
+            validate(d.query, d.key, d.value, d.attn_bias, d.p, d.output_dtype)
         except (ValueError, NotImplementedError) as error:
             return [str(error)]
         query, dim = d.query, d.query.shape[-1]
@@ -134,7 +134,7 @@ class AttentionOpBase:
 
 
 class AttentionFwOpBase(AttentionOpBase):
-    """An op with a forward pass. The tolerances are those that xformers holds its own to."""
+    """An op with a forward pass. `ERROR_ATOL` and `ERROR_RTOL` are xformers' own tolerances."""
 
     ERROR_ATOL: ClassVar[Mapping[torch.dtype, float]] = {
         torch.float32: 3e-4, torch.float16: 4e-3, torch.bfloat16: 2e-2,
@@ -143,7 +143,7 @@ class AttentionFwOpBase(AttentionOpBase):
         torch.float32: 2e-5, torch.float16: 4e-4, torch.bfloat16: 5e-3,
     }  # fmt: skip
 
-    # Whether it takes every valid call without dropout, so that a call need not ask for reasons.
+    # If the op supports every valid call without dropout, such calls skip `not_supported_reasons`.
     _takes_every_call: ClassVar[bool] = False
 
     @classmethod

@@ -1,4 +1,4 @@
-"""xformers' split-K op, as settings for `accel.attention`, and its merges."""
+"""xformers' split-K op, whose settings become `accel.attention` options, and its merges."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ _PROGRAMS_TO_FILL_A_GPU, _FEWEST_KEYS_IN_A_SPLIT, _MOST_SPLITS = 512, 128, 64
 
 @dataclass
 class InputsFp8(Inputs):
-    """For int32 rows of fp8 codes. Each has a word of fp16 scale and shift, `[B, M, (G,) H]`."""
+    """fp8 K and V packed in int32. Scales are int32 `[B, M, (G,) H]`: an fp16 scale and shift."""
 
     k_fp8_scale_shift: Tensor | None = None
     v_fp8_scale_shift: Tensor | None = None
@@ -51,17 +51,17 @@ class InputsFp8(Inputs):
 
 
 class FwOp(AttentionFwOpBase):
-    """Configured by subclassing, or with `get_operator`."""
+    """The split-K forward op. Configure it by subclassing, or with `get_operator`."""
 
     NAME = "triton_splitKF"
     SUPPORTS_DROPOUT = False
 
     SPLIT_K: ClassVar[int | None] = None
-    NUM_GROUPS: ClassVar[int] = 1  # Of an int4 row.
+    NUM_GROUPS: ClassVar[int] = 1  # Scale groups in each row of an int4 cache.
     NUM_GROUPS_VALUES: ClassVar[list[int]] = [1, 2, 4, 8]
-    SPLIT_K_EARLY_EXIT: ClassVar[bool] = False  # Either way, accel spends nothing on empty splits.
+    SPLIT_K_EARLY_EXIT: ClassVar[bool] = False  # No effect: empty splits cost accel nothing.
 
-    # Tiles of xformers' kernel, which mean nothing to accel's. Changing one warns.
+    # Tile settings of xformers' kernel. accel ignores them, and warns if a subclass changes one.
     AUTOTUNE: ClassVar[bool] = False
     BLOCK_M: ClassVar[int] = 16
     BLOCK_N: ClassVar[int] = 64
@@ -105,9 +105,9 @@ class FwOp(AttentionFwOpBase):
     def get_split_k(
         cls, B: int, G: int, H: int, Mk: int, Mq: int, page_size: int, is_paged: bool = False
     ) -> int:
-        """A fair `SPLIT_K` for these sizes.
+        """A reasonable `SPLIT_K` for these sizes.
 
-        A call asks only a subclass's own version. Otherwise the kernel splits by the true lengths.
+        Attention calls only a subclass's override. Otherwise the kernel splits by the true lengths.
         """
         programs = max(B * G * H * ((Mq + 15) // 16), 1)
         keys = max(_FEWEST_KEYS_IN_A_SPLIT, page_size if is_paged else 0)
@@ -131,17 +131,11 @@ class FwOp(AttentionFwOpBase):
         num_stages: int | None = None,
         split_k_early_exit: bool | None = None,
     ) -> type[FwOp]:
-        """The subclass with these settings. The same ones give the same class."""
+        """A subclass with the given settings. Equal settings return the same class."""
         base: type = cls
-        return _subclass(
-            base,
-            SPLIT_K=splitk,
-            BLOCK_M=block_m,
-            BLOCK_N=block_n,
-            NUM_WARPS=num_warps,
-            NUM_STAGES=num_stages,
-            SPLIT_K_EARLY_EXIT=split_k_early_exit,
-        )
+        splits = {"SPLIT_K": splitk, "SPLIT_K_EARLY_EXIT": split_k_early_exit}
+        tiles = {"BLOCK_M": block_m, "BLOCK_N": block_n}
+        return _subclass(base, **splits, **tiles, NUM_WARPS=num_warps, NUM_STAGES=num_stages)
 
 
 @functools.cache
@@ -152,7 +146,7 @@ def _subclass(base: type, **settings: int | None) -> type[FwOp]:
 
 
 def _split_k_arguments(inp: Inputs) -> tuple[int, int, int, int, int, int, bool]:
-    """H counts the distinct KV heads of a group, as it does in xformers."""
+    """The arguments of `get_split_k`. As in xformers, H counts a group's distinct KV heads."""
     key, bias = inp.key, inp.attn_bias
     batch, queries, keys = key.shape[0], inp.query.shape[1], key.shape[1]
     groups = math.prod(key.shape[2:-2])
