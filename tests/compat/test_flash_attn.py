@@ -1,4 +1,4 @@
-"""The flash-attn front, against the oracle with its conventions spelt out."""
+"""The flash-attn front, against the oracle with flash-attn's conventions spelt out."""
 
 import random
 
@@ -87,7 +87,7 @@ def test_packed_queries_with_paged_keys():
 
 
 def rotated(x, positions, angles, interleaved):
-    """As complex numbers. `x` is `[tokens, heads, dim]`."""
+    """Applies RoPE to `x`, `[tokens, heads, dim]`, by complex multiplication."""
     pairs, x = angles.shape[1], x.double()
     real, imaginary = (slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2))
     if not interleaved:

@@ -1,4 +1,4 @@
-"""The xformers front against plain attention. `test_xformers_peer` holds it to the original."""
+"""The xformers front against plain attention. `test_xformers_peer` compares it with xformers."""
 
 import re
 
@@ -70,20 +70,20 @@ def assert_all_match(found, expected):
 
 @pytest.fixture
 def core_calls(monkeypatch):
-    """What reaches `accel.attention`."""
+    """The tensors and options of each call that the front makes to accel's attention."""
     calls, core, unspied = [], accel.attention, attend_view
 
     def spy(q, k, v, **options):
         calls.append({"q": q, "k": k, "v": v, **options})
         return core(q, k, v, **options)
 
-    def viewing_spy(q, k, v, options, view):
+    def view_spy(q, k, v, options, view):
         viewed = view.function(q, k, v, *view.arguments)
         calls.append(dict(zip("qkv", viewed, strict=True)) | options)
         return unspied(q, k, v, options, view)
 
     monkeypatch.setattr(accel, "attention", spy)
-    monkeypatch.setattr("accel.compat.xformers._lowering.attend_view", viewing_spy)
+    monkeypatch.setattr("accel.compat.xformers._lowering.attend_view", view_spy)
     return calls
 
 
@@ -292,7 +292,7 @@ def test_backward_of_packed_sequences(lengths):
 
 
 def parts_of(q, k, v):
-    """Three parts, of which the last has no keys."""
+    """The outputs and LSEs of three partial attentions, of which the last has no keys."""
     parts = [partial(q, k[:, n], v[:, n]) for n in (slice(4), slice(4, None), slice(0))]
     return [out for out, _ in parts], [lse for _, lse in parts]
 

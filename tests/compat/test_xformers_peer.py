@@ -1,4 +1,4 @@
-"""The same calls to xformers 0.0.35 and to the front."""
+"""Makes the same calls to xformers 0.0.35 and to the front, and compares the results."""
 
 import inspect
 
@@ -24,7 +24,7 @@ pytest.importorskip("xformers")
 theirs = pytest.importorskip("xformers.ops.fmha", exc_type=ImportError)
 
 SPLIT_K_BIASES = [name for name in CLASSES if "Keys" in name]
-# With more, their kernel departs from their own `materialize`, which the front follows.
+# With several queries, xformers' kernel departs from its `materialize`, which the front follows.
 RIGHT_FOR_ONE_QUERY = (
     "BlockDiagonalCausalWithOffsetGappyKeysMask",
     "BlockDiagonalLocalAttentionPaddedKeysMask",
@@ -90,7 +90,7 @@ def kernels(monkeypatch):
 
     if not hasattr(triton.language, "make_block_ptr"):
         pytest.skip("xformers' kernel needs block pointers, which this Triton lacks")
-    monkeypatch.setattr(theirs.common, "_built_with_cuda", True)  # Its Triton op needs no C++.
+    monkeypatch.setattr(theirs.common, "_built_with_cuda", True)  # Split-K needs no C++ library.
 
 
 def assert_agree(found, expected, dtype=torch.float16):
@@ -101,7 +101,6 @@ def assert_agree(found, expected, dtype=torch.float16):
 
 
 def both(call):
-    """Our results, and theirs."""
     return call(ours), call(theirs)
 
 

@@ -21,7 +21,7 @@ KINDS = [*OWN, *BARE, *XFORMERS]
 
 
 def xformers_rows(x, format, groups):
-    """The packed rows, and for fp8 the words of scale and shift, as xformers lays them out."""
+    """`x` in xformers' layout: packed int32 rows, and for fp8 the words of scale and shift."""
     x = x.float().unflatten(-1, (groups, -1))
     low, high = x.amin(-1, keepdim=True), x.amax(-1, keepdim=True)
     shift, steps = (low, 15) if format == "int4" else ((low + high) / 2, 896)
@@ -36,7 +36,7 @@ def xformers_rows(x, format, groups):
 
 
 def in_kind(x, kind, rng=None):
-    """Slots that hold NaN get NaN scales or codes. With `rng`, the strides may be awkward."""
+    """Quantises `x`. NaN slots get NaN scales or codes. With `rng`, rows may be unaligned."""
     if kind is None:
         return x
     if kind in BARE:

@@ -1,4 +1,4 @@
-"""Trains a small transformer under DeepSpeed's ZeRO, and beside it with torch alone."""
+"""Trains a small transformer under DeepSpeed's ZeRO, and compares each loss with plain torch's."""
 
 import copy
 import pickle
@@ -68,7 +68,7 @@ if __name__ == "__main__":
     stock = deepspeed.accelerator.get_accelerator()
     deepspeed.accelerator.set_accelerator(get_accelerator())
     check_builders(stock, deepspeed.accelerator.get_accelerator())
-    # Its shared-memory collectives take two minutes to compile, and gloo's serve as well.
+    # DeepSpeed's shared-memory collectives take two minutes to compile, and gloo's work too.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     for stage in sys.argv[1:]:
         train(int(stage))

@@ -1,4 +1,4 @@
-"""Run by torchrun. Each rank compares its share with the whole problem in one process."""
+"""Run by torchrun. Each rank checks its shard against unsharded attention in one process."""
 
 import pytest
 import torch

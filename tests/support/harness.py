@@ -22,12 +22,12 @@ ROOT = Path(__file__).parents[2]
 DEVICE = torch.empty(0, device=accel.get_accelerator().device()).device
 NAN, INF = float("nan"), float("inf")
 
-# "masked" is SDPA as a GPU gets it, with the lengths left on the device.
+# "masked" runs the SDPA backend as on a GPU: by masking, without reading lengths on the host.
 BACKENDS = ["triton", "sdpa", "reference"] + ["masked"] * (DEVICE.type == "cpu")
 if any(importlib.metadata.distributions(name="intel_extension_for_pytorch")):
     BACKENDS.append("ipex")
 
-# Of the largest expected value: a few roundings of the dtype.
+# Tolerances are relative to the largest expected value, and allow a few roundings of the dtype.
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
 
 
@@ -74,7 +74,7 @@ class Harness:
         return accel.attention(q, k, v, backend=self.backend, **options)
 
     def unchecked(self, q, k, v, **options):
-        """As on a GPU, where nothing looks at lengths and page numbers before the backend."""
+        """Runs the backend without checking lengths and page numbers first, as on a GPU."""
         call = AttentionCall(q, k, v, **options)
         spec = validate(call)
         if self.backend == "triton":
@@ -93,7 +93,7 @@ class Harness:
         assert lse.is_contiguous()
         assert_matches(out, expected)
         assert_lse_matches(lse, expected_lse)
-        if self.backend != "triton":  # These take another route when no LSE is wanted.
+        if self.backend != "triton":  # The other backends take a different path without an LSE.
             assert_matches(self(q, k, v, **options), expected)
         return out, lse
 

@@ -6,7 +6,7 @@ E2M1 = [0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6]
 
 
 def dequantized(cache):
-    """From the bit layouts in the manual."""
+    """Decodes a cache from the bit layouts in docs/kv-cache.md."""
     if isinstance(cache, torch.Tensor):
         return cache.float() if cache.element_size() == 1 else cache
     data, scales = cache.data, cache.scales

@@ -1,4 +1,4 @@
-"""The files that are installed."""
+"""Lists the files that the package installs."""
 
 from tests.support.harness import ROOT
 

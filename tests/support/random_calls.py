@@ -10,7 +10,7 @@ SIZES = [(16, 16), (64, 64), (8, 8), (40, 40), (24, 16), (32, 72)]
 
 
 def restride(x, rng):
-    """The same values in another arrangement."""
+    """`x` with the same values, and randomly chosen strides."""
     kind = rng.choice(["same", "same", "heads first", "sliced", "every other"])
     if kind == "heads first":
         return x.transpose(-2, -3).contiguous().transpose(-2, -3)
@@ -20,7 +20,7 @@ def restride(x, rng):
 
 
 def random_keys(rng, batch, index):
-    """The leading shape of k, the layout's options, each row's slots in k, and its live range."""
+    """Returns k's leading shape, the layout's options, k's live slots, and a bias's width."""
     layout = rng.choice(["dense", "paged", "packed"])
     options, room = {}, [rng.choice([1, 17, 64, 150])] * batch
     if layout == "paged":

@@ -22,7 +22,7 @@ class Case(NamedTuple):
 
 
 def case(name, module=attn_bias, lengths=UNEVEN):
-    """Only calls that both libraries have. Their biases default to different devices."""
+    """Builds a bias with calls that xformers and the front share. Their default devices differ."""
     kind, queries = getattr(module, name), sum(lengths)
     if "BlockDiagonal" not in name:
         arguments = {
@@ -74,7 +74,7 @@ def grouped_qkv(batch, queries, keys, dtype=torch.float32):
 
 
 def packed_cache(format, keys, groups=1):
-    """Random int32 rows, their fp8 scale words or None, and the values that they stand for."""
+    """Random int32 rows, their fp8 scale words or None, and the dequantised values."""
     rows = (1, keys, GROUPS)
     if format == "int4":
         codes = torch.randint(16, (*rows, DIM), dtype=torch.uint8)
