@@ -33,7 +33,7 @@ def capture() -> dict[int, list[Tensor]]:
     model = AutoModelForCausalLM.from_pretrained(
         MODEL, dtype=torch.float32, attn_implementation="capture"
     )
-    # Python's own language reference: long, real prose that every machine has.
+    # The prompt is Python's language reference: long, real prose that every install has.
     prompt = "\n".join(topics.values())
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
     model.model(

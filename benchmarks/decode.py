@@ -26,7 +26,7 @@ LIBRARIES = ("cudnn", "sdpa_flash", "flashinfer", "xformers")
 
 
 def _eager(thunks: Mapping[str, Thunk]) -> dict[str, float]:
-    """The contenders take turns, so that the host's slow spells fall on all alike."""
+    """Host microseconds per call. Contenders take turns, so that host noise hits all equally."""
     times: dict[str, list[float]] = {name: [] for name in thunks}
     for _ in range(9):
         for name, thunk in thunks.items():
@@ -42,13 +42,13 @@ def measure(
     """Microseconds for each contender whose result agrees with the fp32 reference."""
     calls = distinct_calls(workload, DEVICE)
     first = calls[0]
-    # Peers plan for one table, so every copy of the cache shares it.
-    calls = [p._replace(block_table=first.block_table) for p in calls]
+    # Peers plan for one block table, so every copy of the cache must use the same table.
+    calls = [call._replace(block_table=first.block_table) for call in calls]
     expected = accel.attention(*first[:3], **first.options, backend="reference").float().flatten()
     plan = accel.explain(*first[:3], **first.options)
     assert plan.backend == "triton", plan
 
-    # The first timing after an allocation runs slow, so it is not a contender's.
+    # The first timing after an allocation runs slow, so spend it on a dummy kernel.
     device_microseconds([data_of(first.k).view(torch.uint8).max], DEVICE, repeats=3)
     times, first_thunks = {}, {}
     for name, contender in {"accel": ours, **peers}.items():
@@ -81,7 +81,7 @@ def measure(
 
 
 def best(times: Mapping[str, float], library: str = "") -> float | None:
-    """A library's fastest path, or the fastest of all the peers."""
+    """The time of `library`'s fastest path, or by default of the fastest peer."""
     found = [us for name, us in times.items() if name != "accel" and name.startswith(library)]
     return min(found, default=None)
 

@@ -1,4 +1,4 @@
-"""The first call of a process, with Triton's cache as it stands: its time, and what it compiled."""
+"""Times a process's first call, and counts the kernels that miss Triton's existing disk cache."""
 
 import time
 
@@ -13,7 +13,7 @@ def main() -> None:
     call = CASES["b1_1k"].call(accelerator.device())
     accelerator.synchronize()
     start = time.perf_counter()
-    import triton  # Importing it is part of the first call.
+    import triton  # Importing Triton counts towards the first call.
 
     hits: list[bool] = []
     triton.knobs.compilation.listener = lambda *, cache_hit, **_: hits.append(cache_hit)

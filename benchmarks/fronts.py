@@ -18,9 +18,9 @@ from benchmarks.peers import PEERS, Contender, Prepare, through_xformers
 
 
 def _flash_attn(workload: Workload, first: AttentionCall) -> Prepare:
-    def prepare(p: AttentionCall) -> Callable[[], Tensor]:
-        k, v = data_of(p.k), data_of(p.v)
-        return lambda: flash_attn_with_kvcache(p.q, k, v, cache_seqlens=p.kv_lens, causal=True)
+    def prepare(call: AttentionCall) -> Callable[[], Tensor]:
+        q, k, v = call.q, data_of(call.k), data_of(call.v)
+        return lambda: flash_attn_with_kvcache(q, k, v, cache_seqlens=call.kv_lens, causal=True)
 
     return prepare
 

@@ -27,7 +27,7 @@ LLAMA_3_8B = {
 }  # fmt: skip
 TINY = LLAMA_3_8B | {"hidden_size": 512, "intermediate_size": 64, "vocab_size": 256}
 
-# cuDNN plans each new length afresh, so SDPA may be faster without it. It is timed both ways.
+# cuDNN builds a plan for each new length, which can slow SDPA, so SDPA is timed both ways.
 WITHOUT_CUDNN = "sdpa without cuDNN"
 _OTHER_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 _MOST_ERROR = {torch.float32: 1e-3, torch.bfloat16: 5e-2}
@@ -37,11 +37,11 @@ class Case(NamedTuple):
     batch: int
     live: int
     slots: int | None
-    """Those of a static cache, or None for a dynamic one."""
+    """The capacity of a static cache, or None for a dynamic cache."""
     steps: int
-    """In each turn."""
+    """The decode steps in each timed turn."""
     has_mask: bool = True
-    """Of all ones, as `generate` passes in transformers 5.17. Later versions drop it."""
+    """Whether to pass a mask of ones, as `generate` does in transformers 5.17 but not later."""
     is_captured: bool = False
 
     def __str__(self) -> str:
@@ -62,13 +62,13 @@ CPU_CASES = [Case(1, 128, 8192, 3), Case(1, 128, None, 3), Case(1, 128, None, 3,
 
 
 class Contender:
-    """It has a cache of its own, which grows as in generation, and shares the model."""
+    """One attention implementation, on the shared model. Its own cache grows as in generation."""
 
     def __init__(self, name: str, model: Any, case: Case, most_steps: int) -> None:
         self.name, self._model, self._case = name, model, case
         self._cache, self._length = _random_cache(model, case), case.live
         self._token = torch.arange(case.batch, device=model.device)[:, None]
-        # A graph's mask cannot grow, and causality hides the slots that are still to come.
+        # A CUDA graph's mask cannot grow, so it spans every slot. Causality hides the unused slots.
         width = case.slots if case.is_captured and case.slots else case.live + most_steps
         self._mask = self._token.new_ones(case.batch, width)
         self._graph: torch.cuda.CUDAGraph | None = None
@@ -102,7 +102,7 @@ class Contender:
         return self._logits
 
     def seconds_per_step(self) -> float:
-        """Like `generate`, it waits for each step before it starts the next."""
+        """The mean time of a step, synchronising after each one as `generate` does."""
         device = self._model.device
         synchronize = torch.get_device_module(device.type).synchronize
         with self.turn():
@@ -160,10 +160,10 @@ def _random_llama(sizes: dict[str, int], layers: int, device: torch.device) -> A
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--layers", type=int, default=8, help="of Llama-3-8B's 32")
+    parser.add_argument("--layers", type=int, default=8, help="how many of Llama-3-8B's 32 layers")
     parser.add_argument("--rounds", type=int, default=11, help="the turns of each contender")
     parser.add_argument("--only", choices=["static", "dynamic"], help="one kind of cache")
-    parser.add_argument("--tiny", action="store_true", help="the GPU's cases, shrunk, anywhere")
+    parser.add_argument("--tiny", action="store_true", help="small GPU cases, on any device")
     arguments = parser.parse_args()
 
     register()

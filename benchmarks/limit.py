@@ -1,4 +1,4 @@
-"""The floor for a workload: a kernel that reads as many bytes as its cache, and does no more."""
+"""The bandwidth limit on a workload's time: a kernel that only reads a cache's worth of bytes."""
 
 import functools
 
@@ -23,6 +23,6 @@ def read_microseconds(nbytes: int, copies: int, device: torch.device) -> float:
     times = []
     for block, warps in ((2048, 4), (8192, 8), (16384, 8)):
         launch = _sum_blocks[(triton.cdiv(count, block),)]
-        calls = [functools.partial(launch, x, sums, count, block, num_warps=warps) for x in sources]
-        times.append(device_microseconds(calls, device))
+        reads = [functools.partial(launch, x, sums, count, block, num_warps=warps) for x in sources]
+        times.append(device_microseconds(reads, device))
     return min(times)

@@ -34,7 +34,7 @@ def main() -> None:
         "| weights | rows | limit | bf16 | dequantise, then bf16 | accel | against bf16 "
         f"| against dequantising | of the limit |\n{'|---' * 9}|"
     )
-    # Compiled, it is one kernel. In eager torch it takes many.
+    # torch.compile fuses dequantisation into one kernel, where eager torch launches many.
     dequantize = torch.compile(lambda w: w.dequantize(torch.bfloat16), dynamic=False)
     for format in ("mxfp4", "mxfp8"):
         first = accel.quantize_mx(torch.randn(SIZE, SIZE, device=DEVICE), format)

@@ -1,7 +1,7 @@
 """Each library's call for a decode workload, on the same tensors.
 
-A contender takes a workload and its first problem, does any planning, and returns a function from
-a problem to a call. It returns None for a workload that the library does not take.
+A contender takes a workload and its first call, does any planning, and returns a function from an
+`AttentionCall` to a thunk to time. It returns None if the library does not support the workload.
 """
 
 from __future__ import annotations
@@ -29,18 +29,14 @@ _XFORMERS_CACHES = (None, "fp8", "int4", "int4_g4", "xformers_fp8", "xformers_in
 
 
 def ours(workload: Workload, first: AttentionCall) -> Prepare:
-    def prepare(p: AttentionCall) -> Callable[[], Tensor]:
-        return functools.partial(accel.attention, p.q, p.k, p.v, **p.options)
+    def prepare(call: AttentionCall) -> Callable[[], Tensor]:
+        return functools.partial(accel.attention, call.q, call.k, call.v, **call.options)
 
     return prepare
 
 
 def ours_invariant(workload: Workload, first: AttentionCall) -> Prepare:
-    return lambda p: ours(workload, first)(p._replace(batch_invariant=True))
-
-
-def _data(cache: Cache) -> Tensor:
-    return data_of(cache)
+    return lambda call: ours(workload, first)(call._replace(batch_invariant=True))
 
 
 def _sdpa(workload: Workload, first: AttentionCall) -> Prepare | None:
@@ -49,15 +45,15 @@ def _sdpa(workload: Workload, first: AttentionCall) -> Prepare | None:
     if workload.cache or workload.value_dim:
         return None
 
-    def prepare(p: AttentionCall) -> Callable[[], Tensor]:
-        q, k, v = (x.transpose(1, 2) for x in (p.q, _data(p.k), _data(p.v)))
+    def prepare(call: AttentionCall) -> Callable[[], Tensor]:
+        q, k, v = (x.transpose(1, 2) for x in (call.q, data_of(call.k), data_of(call.v)))
         return lambda: scaled_dot_product_attention(q, k, v, enable_gqa=True)
 
     return prepare
 
 
 def _xformers_rows(cache: Cache) -> tuple[Tensor, Tensor | None]:
-    """A cache's values as xformers holds them, and for fp8 the words of scale and shift."""
+    """A cache in xformers' layout, and for fp8 the int32 words that hold each scale and shift."""
     data, scales, format = parts_of(cache)
     if scales is None:
         return data, None
@@ -70,12 +66,12 @@ def _xformers_rows(cache: Cache) -> tuple[Tensor, Tensor | None]:
 def _xformers(workload: Workload, first: AttentionCall) -> Prepare | None:
     from xformers.ops import fmha
 
-    fmha.common._built_with_cuda = True  # Its Triton op does not need its C++ library.
+    fmha.common._built_with_cuda = True  # xformers' Triton op runs without its C++ library.
     return through_xformers(fmha, workload, first)
 
 
 def through_xformers(fmha: Any, workload: Workload, first: AttentionCall) -> Prepare | None:
-    """`fmha` is xformers' module, or ours."""
+    """`fmha` is `xformers.ops.fmha` or `accel.compat.xformers`."""
     if workload.page_size % 64 or workload.value_dim or workload.cache not in _XFORMERS_CACHES:
         return None
     queries, lens = [workload.queries] * len(workload.lens), list(workload.lens)
@@ -93,9 +89,9 @@ def through_xformers(fmha: Any, workload: Workload, first: AttentionCall) -> Pre
     def shared(x: Tensor) -> Tensor:
         return x.view(1, -1, heads, 1, x.shape[-1]).expand(-1, -1, -1, group, -1)
 
-    def prepare(p: AttentionCall) -> Callable[[], Tensor]:
-        q = p.q.view(1, -1, heads, group, dim)
-        (k, k_words), (v, v_words) = _xformers_rows(p.k), _xformers_rows(p.v)
+    def prepare(call: AttentionCall) -> Callable[[], Tensor]:
+        q = call.q.view(1, -1, heads, group, dim)
+        (k, k_words), (v, v_words) = _xformers_rows(call.k), _xformers_rows(call.v)
         k, v = shared(k), shared(v)
         if k_words is None or v_words is None:
             return lambda: fmha.memory_efficient_attention_forward(q, k, v, mask, op=op)
@@ -177,9 +173,9 @@ def _flashinfer(path: str, workload: Workload, first: AttentionCall) -> Prepare 
         if scales is not None:
             run = functools.partial(run, k_scale=cache_scale, v_scale=cache_scale)
 
-    def prepare(p: AttentionCall) -> Callable[[], Tensor]:
-        cache = tuple(_data(x).view(-1, page, workload.kv_heads, dim) for x in (p.k, p.v))
-        return functools.partial(run, p.q.flatten(0, 1), cache)
+    def prepare(call: AttentionCall) -> Callable[[], Tensor]:
+        cache = tuple(data_of(x).view(-1, page, workload.kv_heads, dim) for x in (call.k, call.v))
+        return functools.partial(run, call.q.flatten(0, 1), cache)
 
     return prepare
 
@@ -197,8 +193,8 @@ def _flashinfer_mla(backend: str, workload: Workload, first: AttentionCall) -> P
         workload.head_dim**-0.5, workload.dtype, workload.dtype,
     )  # fmt: skip
 
-    def prepare(p: AttentionCall) -> Callable[[], Tensor]:
-        q, cache = p.q.flatten(0, 1), _data(p.k).view(-1, page, workload.head_dim)
+    def prepare(call: AttentionCall) -> Callable[[], Tensor]:
+        q, cache = call.q.flatten(0, 1), data_of(call.k).view(-1, page, workload.head_dim)
         return functools.partial(wrapper.run, *q.split(sizes, -1), *cache.split(sizes, -1))
 
     return prepare
@@ -217,5 +213,5 @@ PEERS: dict[str, Contender] = {
 
 
 def settings(name: str) -> Any:
-    """A context for a contender's calls. Entering it is no part of their time."""
+    """The context in which to run a contender. Entering the context is not timed."""
     return sdpa_kernel(SDPA_BACKENDS[name]) if name in SDPA_BACKENDS else contextlib.nullcontext()

@@ -36,7 +36,7 @@ def language_reference() -> str:
 
 @torch.no_grad()
 def log_probabilities(model: Any, ids: Tensor, cache: Any) -> Tensor:
-    """Only a cache's first pass is read unrounded, so that pass is one token long.
+    """The first pass attends to unquantised keys, so that pass is given only one token.
 
     Every later token reads all its keys from the cache, as it would if decoded by itself.
     """

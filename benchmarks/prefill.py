@@ -37,7 +37,7 @@ class Case:
     left: int | None = None
     softcap: float | None = None
     offsets: tuple[int, ...] = ()
-    """Of sequences that are packed into a batch of one."""
+    """The `cu_seqlens` of sequences that are packed into a batch of one."""
 
     def tensors(self) -> list[Tensor]:
         shape = self.batch, self.length, self.heads, self.dim
@@ -104,22 +104,22 @@ def _flex(case: Case) -> Attend:
     return _heads_first(functools.partial(compiled, score_mod=score_mod, block_mask=mask))
 
 
-def _race(calls: Mapping[str, Callable[[], Sequence[Any]]]) -> dict[str, float]:
-    """Milliseconds for each call whose results agree with the first's.
+def _time(thunks: Mapping[str, Callable[[], Sequence[Any]]]) -> dict[str, float]:
+    """Milliseconds for each thunk whose results agree with the first thunk's.
 
-    A card at its power limit runs slower after a hungry kernel, so each turn has a new order.
+    A GPU at its power limit slows down after a power-hungry kernel, so each turn is shuffled.
     """
-    expected = next(iter(calls.values()))()
+    expected = next(iter(thunks.values()))()
     times: dict[str, list[float]] = {}
-    for name, call in calls.items():
-        error = max(float((a - b).norm() / b.norm()) for a, b in zip(call(), expected, strict=True))
-        if not error < 2e-2:
+    for name, thunk in thunks.items():
+        errors = (float((a - b).norm() / b.norm()) for a, b in zip(thunk(), expected, strict=True))
+        if not (error := max(errors)) < 2e-2:
             print(f"{name} is off by {error:.2g}", file=sys.stderr)
             continue
         times[name] = []
     for turn in range(_TURNS):
         for name in random.Random(turn).sample(list(times), len(times)):
-            times[name].append(do_bench(calls[name], warmup=10, rep=40, return_mode="median"))
+            times[name].append(do_bench(thunks[name], warmup=10, rep=40, return_mode="median"))
     return {name: statistics.median(turns) for name, turns in times.items()}
 
 
@@ -136,10 +136,10 @@ def _dual(attend: Attend, primals: Sequence[Tensor], tangents: Sequence[Tensor])
         return tuple(forward_ad.unpack_dual(attend(*map(forward_ad.make_dual, primals, tangents))))
 
 
-def _peak_mib(call: Callable[[], object]) -> int:
+def _peak_mib(thunk: Callable[[], object]) -> int:
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    call()
+    thunk()
     return (torch.cuda.max_memory_allocated() - before) >> 20
 
 
@@ -158,7 +158,7 @@ def _dense_rows(name: str, case: Case) -> None:
         f"{name}, with backward": functools.partial(_both, tensors=leaves, upstream=upstream),
     }
     for label, step in steps.items():
-        ms = _race({key: functools.partial(step, attend) for key, attend in contenders.items()})
+        ms = _time({key: functools.partial(step, attend) for key, attend in contenders.items()})
         fastest = min(ms["cudnn"], ms["flash"])
         ratios = ms["flex"] / ms["triton"], ms["cudnn"] / ms["triton"], fastest / ms["accel"]
         _line(label, *(f"{x:.3f}" for x in ms.values()), *(f"{x:.2f}x" for x in ratios))
@@ -166,19 +166,19 @@ def _dense_rows(name: str, case: Case) -> None:
 
 def _masked_row(name: str, case: Case) -> None:
     tensors, contenders = case.tensors(), {"flex": _flex(case), "accel": _ours(case, None)}
-    ms = _race({key: functools.partial(_forward, f, tensors) for key, f in contenders.items()})
+    ms = _time({key: functools.partial(_forward, f, tensors) for key, f in contenders.items()})
     _line(name, f"{ms['flex']:.3f}", f"{ms['accel']:.3f}", f"{ms['flex'] / ms['accel']:.2f}x")
 
 
 def _dual_row(name: str, case: Case) -> None:
     from jvp_flash_attention.jvp_attention import JVPAttn
 
-    # The peer needs contiguous [batch, heads, length, dim], so that is what both are given.
+    # The peer needs contiguous [batch, heads, length, dim], so both contenders get that layout.
     primals, tangents = ([x.transpose(1, 2).contiguous() for x in case.tensors()] for _ in range(2))
     contenders = {"accel": _heads_first(_ours(case, None)), "peer": JVPAttn.fwd_dual}
-    calls = {key: functools.partial(_dual, f, primals, tangents) for key, f in contenders.items()}
-    ms = _race(calls)
-    cells = (f"{ms[key]:.3f} ({_peak_mib(calls[key])} MiB)" for key in ("peer", "accel"))
+    thunks = {key: functools.partial(_dual, f, primals, tangents) for key, f in contenders.items()}
+    ms = _time(thunks)
+    cells = (f"{ms[key]:.3f} ({_peak_mib(thunks[key])} MiB)" for key in ("peer", "accel"))
     _line(name, *cells, f"{ms['peer'] / ms['accel']:.2f}x")
 
 

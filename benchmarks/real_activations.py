@@ -1,4 +1,4 @@
-"""The kernel's error on captured activations, beside that of plain attention in the same dtype."""
+"""The kernel's error on captured activations, beside plain attention's in the same dtype."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Quantised caches, batch invariance, MLA and append_plan: python -m benchmarks.serving."""
+"""Quantised caches, batch invariance, MLA and appending: python -m benchmarks.serving."""
 
 from __future__ import annotations
 

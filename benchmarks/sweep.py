@@ -1,4 +1,4 @@
-"""Decode speed over batch sizes and lengths that no table row was tuned on, as a plot."""
+"""Plots decode speed over batch sizes and lengths that no tuning-table row was tuned on."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ def plot(points: list[dict[str, Any]], title: str, path: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("png", type=Path, help="the figures go beside it, as JSON")
+    parser.add_argument("png", type=Path, help="the plot; its data go beside it, as JSON")
     path = parser.parse_args().png
     peers = {name: PEERS[name] for name in CONTENDERS}
     points = [

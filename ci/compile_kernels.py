@@ -1,4 +1,4 @@
-"""Compiles every builder's kernels for absent GPUs, each with the table row that it would get.
+"""Cross-compiles every builder's kernels, each with the tuning-table row for its target GPU.
 
 Fails on an error, on shared memory over the card's limit, and on register spills.
 """
@@ -18,11 +18,11 @@ from ci import resources
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("targets", nargs="+")
-    parser.add_argument("--first", type=int, help="only so many of each builder's variants")
+    parser.add_argument("--first", type=int, help="compile only each builder's first N variants")
     parser.add_argument(
         "--allow-spills",
         action="store_true",
-        help="for a Triton that the rows were not chosen with",
+        help="for a Triton version that the table rows were not chosen with",
     )
     arguments = parser.parse_args()
     targets = env.parse_targets(" ".join(arguments.targets), "targets")
@@ -38,12 +38,11 @@ def main() -> int:
         usages = compilers.map(resources.measure, *zip(*work, strict=True))
         for (job, device), usage in zip(work, usages, strict=True):
             judged = usage._replace(spills=0) if arguments.allow_spills or job._may_spill else usage
-            problem = judged.problem(device)
-            failed += problem is not None
+            failure = judged.failure(device)
+            failed += failure is not None
             figures = f"shared {usage.shared}, registers {usage.registers}, spills {usage.spills}"
-            print(
-                f"{device}: {job.label}: {f'FAILED: {problem}' if problem else figures}", flush=True
-            )
+            outcome = f"FAILED: {failure}" if failure else figures
+            print(f"{device}: {job.label}: {outcome}", flush=True)
     print(f"{len(work) - failed} passed, {failed} failed")
     return int(failed > 0)
 

@@ -1,6 +1,6 @@
 """Makes a virtual environment with accel installed for development. It needs only Python.
 
-python -m ci.environment FOLDER makes the Makefile's: on this Python's own torch, if it has one.
+`python -m ci.environment FOLDER` makes the Makefile's environment, reusing any installed torch.
 """
 
 from __future__ import annotations
@@ -54,7 +54,7 @@ def is_ready(folder: Path, recipe: Mapping[str, Any]) -> bool:
 
 
 def prepare(folder: Path, recipe: Mapping[str, Any]) -> Path:
-    """Returns its Python. The installs are repeated when the recipe or accel's needs change."""
+    """Returns the environment's Python. Reinstalls when the recipe or pyproject.toml changes."""
     python = folder / "bin" / "python"
     if is_ready(folder, recipe):
         return python
@@ -73,7 +73,7 @@ def prepare(folder: Path, recipe: Mapping[str, Any]) -> Path:
     subprocess.run([_interpreter(recipe.get("python")), "-m", "venv", folder], check=True)
 
     if torch is not None and torch.origin is not None:
-        # A vendor's build is used where it is, and never replaced.
+        # Link to the vendor's torch build in place, so that pip never replaces it.
         packages = _output(python, "import site; print(site.getsitepackages()[0])")
         Path(str(packages), "vendor.pth").write_text(
             f"{Path(torch.origin).parent.parent}{os.linesep}"
@@ -84,7 +84,7 @@ def prepare(folder: Path, recipe: Mapping[str, Any]) -> Path:
     for step in steps[:1]:
         pip("install", *step)
     pip("install", "--editable", f".[{extras}]" if extras else ".")
-    for step in steps[1:]:  # Last, since these may overrule what torch asks for.
+    for step in steps[1:]:  # Later steps follow accel's install, as they may override torch's pins.
         pip("install", *step)
     if "remove" in recipe:
         pip("uninstall", "--yes", *recipe["remove"])

@@ -1,7 +1,7 @@
 """Writes the estimated split-K rows from what the compiler reports, with no GPU.
 
-Each class of call gets the first likely setting that fits the card's shared memory without
-spilling registers. Run it in the environment of the target's lane.
+Each tuning key gets the first likely config that fits the card's shared memory without spilling
+registers. Run this script in the environment of the target's lane in ci/matrix.json.
 """
 
 from __future__ import annotations
@@ -32,14 +32,17 @@ from ci import resources
 
 Cases = Sequence[tuple[Workload, Variation]]
 
-# A vendor's default is the rows of its most constrained card, less the options.
+# A vendor's default table has the rows of its most constrained card, without compiler options.
 _DEFAULTS = {"sm86": "cuda", "gfx1100": "rocm", "arc": "xpu"}
-_BYTES_IN_FLIGHT = 64 << 10  # What keeps an H100's compute unit busy.
+_BYTES_IN_FLIGHT = 64 << 10  # The outstanding loads that keep one H100 SM busy.
 
 
-def _likely_settings(device: Device, shape: TuningKey) -> Iterator[Config]:
-    """KiB in a tile, warps, and tiles loaded ahead: the H100's best, or others' for AMD."""
-    traits = dict(shape)
+def _likely_settings(device: Device, key: TuningKey) -> Iterator[Config]:
+    """Configs to try, in order: the H100's best settings, or for AMD those of other projects.
+
+    A setting is (KiB in a tile, warps, tiles prefetched).
+    """
+    traits = dict(key)
     if device.vendor == "cuda":
         settings = [(32, 4, 2), (32, 8, 2), (16, 4, 2), (16, 8, 2), (8, 8, 2), (8, 8, 1), (8, 8, 0)]
         if traits["paged"] or device.shared_memory < 128 << 10:
@@ -48,20 +51,18 @@ def _likely_settings(device: Device, shape: TuningKey) -> Iterator[Config]:
         settings = [(32, 4, 0), (16, 4, 0), (16, 8, 0), (8, 8, 0)]
     else:
         settings = [(16, 4, 0), (16, 8, 0), (8, 8, 0)]
-    if is_quantised(shape):  # As many keys in a tile, and first what is best on the H100.
+    if is_quantised(key):  # Keep the keys per tile as for 16 bits, and try the H100's best first.
         shrink = 16 // int(traits["cache"].removesuffix("-bit"))
         settings = [(kib // shrink, warps, ahead) for kib, warps, ahead in settings]
         settings = [(16, 4, 2)] * (device.vendor == "cuda") + settings
     options = likely_options(OP, device)[0]
-    configs = [make_config(device, shape, *s, options) for s in [*settings, (2, 16, 0)]]
+    configs = [make_config(device, key, *s, options) for s in [*settings, (2, 16, 0)]]
     # An accumulator of more than 64 floats for each thread leaves too few registers.
     block_m = configs[0].block_m
     while block_m >= 16:
         for config in configs:
-            if (
-                block_m * min(traits["head_dim"], MAX_BLOCK)
-                <= 64 * config.num_warps * device.warp_size
-            ):
+            threads = config.num_warps * device.warp_size
+            if block_m * min(traits["head_dim"], MAX_BLOCK) <= 64 * threads:
                 yield replace(config, block_m=block_m)
         block_m //= 2
     for block_k in (64, 32):
@@ -69,10 +70,10 @@ def _likely_settings(device: Device, shape: TuningKey) -> Iterator[Config]:
 
 
 def _programs_per_unit(
-    device: Device, shape: TuningKey, config: Config, usage: resources.Usage
+    device: Device, key: TuningKey, config: Config, usage: resources.Usage
 ) -> int:
-    traits = dict(shape)
-    tile_bytes = config.block_n * key_bytes(shape)
+    traits = dict(key)
+    tile_bytes = config.block_n * key_bytes(key)
     ahead = config.num_stages // 2 if traits["paged"] else config.num_stages - 1
     wanted = max(1, _BYTES_IN_FLIGHT // (tile_bytes * max(ahead, 1)))
     resident = device.shared_memory // max(usage.shared, 1)
@@ -82,22 +83,22 @@ def _programs_per_unit(
 
 
 def _estimate(
-    device: Device, when: TuningKey, shape: TuningKey, cases: Cases, old: Config | None
+    device: Device, row_key: TuningKey, key: TuningKey, cases: Cases, old: Config | None
 ) -> Row:
     cases = list(cases)
-    for config in dict.fromkeys([*filter(None, [old]), *_likely_settings(device, shape)]):
+    for config in dict.fromkeys([*filter(None, [old]), *_likely_settings(device, key)]):
         usages = []
         for case in cases:
             usages.append(resources.measure(attention_job(*case, config), device))
-            if usages[-1].problem(device):
-                cases.insert(0, cases.pop(cases.index(case)))  # It is the likeliest to fail again.
+            if usages[-1].failure(device):
+                cases.insert(0, cases.pop(cases.index(case)))  # A failed case tends to fail again.
                 break
         else:
             if config == old:
-                return Row(OP, when, config, None)
-            programs = _programs_per_unit(device, shape, config, usages[0])
-            return Row(OP, when, replace(config, programs_per_unit=programs), None)
-    raise ValueError(f"{device}: no setting suits {when}; the last {usages[-1].problem(device)}")
+                return Row(OP, row_key, config, None)
+            programs = _programs_per_unit(device, key, config, usages[0])
+            return Row(OP, row_key, replace(config, programs_per_unit=programs), None)
+    raise ValueError(f"{device}: no setting suits {row_key}; the last {usages[-1].failure(device)}")
 
 
 def _replace_rows(path: Path, device: Device, rows: list[Row]) -> None:
@@ -112,15 +113,15 @@ def main() -> None:
     arguments = parser.parse_args()
     targets = env.parse_targets(" ".join(arguments.targets), "targets")
 
-    cases, shapes = defaultdict(list), {}
+    cases, keys = defaultdict(list), {}
     for workload, variation in coverage_cases():
-        shape = when = tuning_key(validate(variation(workload.call(META))))
-        if ("cache", "16-bit") not in shape:
-            # Without matrix units more rows gain nothing, and with codes they soon spill.
-            when = tuple(pair for pair in shape if pair[0] != "rows")
-            shape = tuple((key, 32 if key == "rows" else value) for key, value in shape)
-        cases[when].append((workload, variation))
-        shapes[when] = shape
+        key = row_key = tuning_key(validate(variation(workload.call(META))))
+        if ("cache", "16-bit") not in key:
+            # More query rows gain nothing in fp32 (no matrix units), and soon spill if quantised.
+            row_key = tuple(pair for pair in key if pair[0] != "rows")
+            key = tuple((name, 32 if name == "rows" else value) for name, value in key)
+        cases[row_key].append((workload, variation))
+        keys[row_key] = key
     order = sorted(cases)
 
     with pool.compilers(pool.default_workers()) as compilers:
@@ -128,7 +129,7 @@ def main() -> None:
             estimate = functools.partial(_estimate, device)
             path = SHIPPED / f"{device.arch}.json"
             old = table.read(path, device.vendor, "") if arguments.mend else []
-            known = shapes, cases, {row.key: row.config for row in old if row.op == OP}
+            known = keys, cases, {row.key: row.config for row in old if row.op == OP}
             rows = list(compilers.map(estimate, order, *(map(x.get, order) for x in known)))
             _replace_rows(path, device, rows)
             if device.arch in _DEFAULTS:

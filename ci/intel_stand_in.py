@@ -1,7 +1,7 @@
 """Lets PyPI's Intel Triton, a 3.3 beta, compile the kernels to SPIR-V with no card and no SYCL.
 
-That is older than accel supports, so its Python front end is lent three things that 3.4 has.
-Intel's passes and its SPIR-V translator run as they are.
+accel needs Triton 3.4, so three of 3.4's features are patched into the beta's Python front end.
+Intel's passes and its SPIR-V translator run unmodified.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ def install() -> None:
 
     tl.constexpr.__getattr__ = _field_of_constant
     tl.constexpr.__getitem__ = lambda constant, i: tl.constexpr(constant.value[int(i)])
-    # Named by a branch that no Intel row takes.
+    # The kernels name this function in a branch that no Intel table row takes.
     tl.make_tensor_descriptor = tl._experimental_make_tensor_descriptor
     code_generator._apply_to_tuple_values = _map_keeping_none
 

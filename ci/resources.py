@@ -1,4 +1,4 @@
-"""What a kernel that was compiled for an absent GPU would use on it."""
+"""The shared memory and registers that a cross-compiled kernel would use on its target GPU."""
 
 from __future__ import annotations
 
@@ -18,10 +18,10 @@ class Usage(NamedTuple):
     shared: int = 0
     registers: int | None = None
     spills: int | None = None
-    """SPIR-V has no registers yet: the driver allots them."""
+    """`registers` and `spills` are None for SPIR-V, whose registers the driver allocates later."""
     fault: str | None = None
 
-    def problem(self, device: Device) -> str | None:
+    def failure(self, device: Device) -> str | None:
         if self.shared > device.shared_memory:
             return f"{self.shared} bytes of shared memory, over {device.shared_memory}"
         return f"spills {self.spills} registers" if self.spills else self.fault

@@ -1,4 +1,4 @@
-"""Runs the lanes of ci/matrix.json that this machine can, each in its own environment."""
+"""Runs each lane (CI job) of ci/matrix.json that this machine can, in the lane's environment."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def _ask(python: Path, code: str) -> str:
 
 
 def run_lane(lane: Mapping[str, Any]) -> tuple[str, str]:
-    """The outcome, and what it ran with or why it did not."""
+    """The lane's outcome, and a detail: the package versions, or why the lane did not pass."""
     try:
         python = prepare(LANES / lane["environment"], MATRIX["environments"][lane["environment"]])
         if "accelerator" in lane:

@@ -1,4 +1,4 @@
-"""Generates text from SmolLM2 with accel's attention, and if you like a quantised cache."""
+"""Generates text from SmolLM2 with accel's attention, and optionally a quantised cache."""
 
 from __future__ import annotations
 
@@ -32,6 +32,6 @@ def answer(prompt: str, format: str | None = None, tokens: int = 60) -> str:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("prompt", nargs="?", default="What is the capital of France?")
-    parser.add_argument("--format", help="of the cache, such as int8; by default unquantised")
-    parser.add_argument("--tokens", type=int, default=60, help="the most to generate")
+    parser.add_argument("--format", help="the cache's format, such as int8; by default unquantised")
+    parser.add_argument("--tokens", type=int, default=60, help="the most tokens to generate")
     print(answer(**vars(parser.parse_args())))

@@ -44,7 +44,7 @@ class Velocity(nn.Module):
 
 
 def circles(batch: int) -> Tensor:
-    """Points in order round circles with random centres, which only attention can locate."""
+    """Ordered points on unit circles. Finding a circle's random centre requires attention."""
     angle = torch.linspace(0, 2 * torch.pi, TOKENS + 1)[:-1]
     return torch.stack([angle.cos(), angle.sin()], -1) + torch.randn(batch, 1, 2)
 
@@ -75,7 +75,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=200)
     parser.add_argument("--batch", type=int, default=64)
-    parser.add_argument("--backend", help="accel's (default: its own choice)")
+    parser.add_argument("--backend", help="accel's backend (default: chosen by accel)")
     arguments = parser.parse_args()
     attentions = functools.partial(accel.attention, backend=arguments.backend), plain_attention
     ours, plain = (train(attend, arguments.steps, arguments.batch) for attend in attentions)

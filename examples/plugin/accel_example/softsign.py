@@ -19,12 +19,12 @@ class SoftsignOp:
         self._choose_backend = choose_backend
 
     def softsign(self, x: Tensor, *, backend: str | None = None) -> Tensor:
-        """For inference, on the device that the op was loaded for."""
+        """Inference only. `x` must be on the device that the op was loaded for."""
         if x.dtype not in TOLERANCES or x.requires_grad:
             raise ValueError("x: expected float16 or float32 that requires no gradient")
         if self._choose_backend(backend) == "reference":
             return x / (1 + x.abs())
-        from . import softsign_kernel  # Only now, so that the op loads without Triton.
+        from . import softsign_kernel  # Imported late, so that the op loads without Triton.
 
         return softsign_kernel.launch(x)
 

@@ -1,4 +1,4 @@
-"""The softsign kernel, with its launch and its compilation ahead of use."""
+"""The softsign kernel, with its launch and its ahead-of-time compilation."""
 
 from __future__ import annotations
 
@@ -43,11 +43,11 @@ def compile_for(dtype: torch.dtype, device: accel.Device) -> Any:
 def launch(x: torch.Tensor) -> torch.Tensor:
     x = x.contiguous()
     out, grid = torch.empty_like(x), (triton.cdiv(x.numel(), _BLOCK), 1, 1)
-    if x.is_cpu:  # Triton's interpreter.
+    if x.is_cpu:  # CPU tensors run in Triton's interpreter.
         _softsign[grid](x, out, x.numel(), _BLOCK)
         return out
     with torch.get_device_module(x.device.type).device(x.device.index):
-        # Compiled as `accel build` does it, so that the binary is found in Triton's cache.
+        # Compile exactly as `accel build` does, so that the binary is found in Triton's cache.
         if (key := (x.dtype, x.device)) not in _binaries:
             _binaries[key] = compile_for(x.dtype, accel.get_accelerator(x.device).describe())
         _binaries[key][grid](x, out, x.numel(), _BLOCK)

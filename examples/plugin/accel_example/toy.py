@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import accel
-from . import toy_runtime  # noqa: F401  It adds the device type to torch.
+from . import toy_runtime  # noqa: F401  The import adds the device type to torch.
 
 
 class ToyAccelerator(accel.Accelerator):

@@ -1,6 +1,6 @@
 """A torch device type, "toy", whose tensors are kept and computed on the host.
 
-It stands in for a vendor's own torch extension, and knows nothing of accel. It rests on torch's
+This module stands in for a vendor's torch extension, and does not use accel. It relies on torch's
 experimental support for PrivateUse1 backends in Python, so a real vendor should not copy it.
 """
 
@@ -37,7 +37,7 @@ class ToyTensor(Tensor):
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         result = _on_host(op, *args, **kwargs or {})
-        if type(result) is Tensor:  # It has left the device.
+        if type(result) is Tensor:  # The op copied its result off the toy device.
             return result
         return return_and_correct_aliasing(op, args, kwargs or {}, result)
 
@@ -73,7 +73,7 @@ class _DeviceModule(backend_registration._DummyBackendModule):
             raise ValueError(f"there is no toy device {index}")
 
     def synchronize(self, index: int | None = None) -> None:
-        """Nothing is ever pending."""
+        """Toy ops run synchronously, so there is nothing to wait for."""
 
 
 backend_registration._setup_privateuseone_for_python_backend("toy", _DeviceModule())
