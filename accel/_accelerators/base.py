@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from accel._platform.device import Device, capabilities, describe
-from accel._platform.vendors import GPU_VENDORS, VENDORS, device_type, find_vendor
+from accel._platform.vendors import VENDORS, device_type, find_vendor
 from accel.op_builder.builder import OpBuilder
 from accel.op_builder.common import triton_support
 from accel.op_builder.registry import find_builder
@@ -207,7 +207,7 @@ class Accelerator:
 
     def is_bf16_supported(self) -> bool:
         """Whether bfloat16 is native, rather than emulated."""
-        return self.name not in GPU_VENDORS or capabilities(self.describe()).has_bf16
+        return self._vendor.always_has_bf16 or capabilities(self.describe()).has_bf16
 
     def supported_dtypes(self) -> list[torch.dtype]:
         return [torch.float32, torch.float16] + [torch.bfloat16] * self.is_bf16_supported()

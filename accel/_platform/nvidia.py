@@ -14,6 +14,7 @@ class Nvidia(Vendor):
     communication_backend = "nccl"
     visibility_variable = "CUDA_VISIBLE_DEVICES"
     graph_class = "CUDAGraph"
+    always_has_bf16 = False
     targets: Mapping[str, Chip] = {
         "sm80": Chip(108, 32, 163 << 10),
         "sm86": Chip(84, 32, 99 << 10),

@@ -44,6 +44,8 @@ class Vendor:
     visibility_variable: str | None = None
     graph_class: str | None = None
     has_ipex = False
+    always_has_bf16 = True
+    """If True, bf16 support is known without probing the card, which would start its runtime."""
     targets: Mapping[str, Chip] = {}
     """One card of each architecture, for compiling where there is no GPU."""
     compiler_options: Mapping[str, Collection[Any]] = {}

@@ -99,7 +99,9 @@ def choose_while_tracing(
 ) -> str:
     """`choose` under `torch.compile`. `limits` holds each backend's reasons to refuse the call."""
     reasons = tuple([(name, tuple(limits.get(name, ()))) for name in names])
-    name, message = _constant_choice(backend, str(like.device), reasons, tuple(slower))
+    # A meta tensor has no hardware to describe, so it gets the CPU's choice.
+    device_name = "cpu" if like.is_meta else str(like.device)
+    name, message = _constant_choice(backend, device_name, reasons, tuple(slower))
     if message:  # Raised in traced code, it keeps its type.
         raise BackendError(message)
     return name
@@ -107,9 +109,9 @@ def choose_while_tracing(
 
 @constant_while_tracing
 def _constant_choice(
-    backend: str | None, where: str, pairs: Any, slower: Sequence[str]
+    backend: str | None, device_name: str, pairs: Any, slower: Sequence[str]
 ) -> tuple[str, str]:
-    device, limits = describe(torch.device(where)), dict(pairs)
+    device, limits = describe(torch.device(device_name)), dict(pairs)
     try:
         return choose(
             requested_backend(backend), device, limits,

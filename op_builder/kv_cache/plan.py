@@ -103,7 +103,9 @@ def _traced(call: AppendCall, backend: str | None) -> Tensor | None:
     validate_append(call)
     if needs := context_needs(_differentiable(call)):  # The custom op would drop derivatives.
         choose_while_tracing(backend, call.k, {"triton": unsupported(needs, ())})
-        if call.kv_lens is None:
+        # Comparing dynamic sizes adds a guard, which torch.export rejects.
+        sizes = call.start, capacity_of(call), *call.k.shape
+        if call.kv_lens is None and not any(isinstance(n, torch.SymInt) for n in sizes):
             check_start(call)
         return torch_append.append(checked_append(call))
     k_data, k_scales, v_data, v_scales, *others = append_tensors(call)

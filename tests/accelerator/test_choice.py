@@ -76,6 +76,28 @@ def test_a_compiled_call_gets_the_eager_calls_answer(monkeypatch, case, backend)
         torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
 
 
+def export(run, inputs, **options):
+    module = torch.nn.Module()
+    module.forward = run
+    return torch.export.export(module, tuple(inputs), strict=False, **options).module()
+
+
+@pytest.mark.parametrize("case", [append_with_a_gradient, merge])
+def test_a_call_on_meta_tensors_is_exported(case):
+    run, inputs = case()
+    on_meta = [x.detach().to("meta").requires_grad_(x.requires_grad) for x in inputs]
+    assert export(run, on_meta)(*on_meta).shape == run(*inputs).shape
+
+
+def test_an_append_with_a_gradient_is_exported_with_dynamic_sizes():
+    run, _ = append_with_a_gradient()
+    sizes = [{1: torch.export.Dim(name, max=512)} for name in ("slots", "tokens")]
+    inputs = randn(2, 8, 2, 16), randn(2, 3, 2, 16).requires_grad_()
+    exported = export(run, inputs, dynamic_shapes=sizes)
+    others = randn(2, 9, 2, 16), randn(2, 5, 2, 16)
+    torch.testing.assert_close(exported(*others), run(*others))
+
+
 def test_a_compiled_fall_back_on_a_gpu_is_announced(monkeypatch):
     monkeypatch.setattr("accel.op_builder.common.choice.describe", lambda _: TARGETS["sm90"])
     run, inputs = append_with_a_gradient()

@@ -100,6 +100,15 @@ def test_a_bad_device_raises(install, device):
         accel.get_accelerator(device)
 
 
+@pytest.mark.parametrize("backend", ["hip", "xpu"])
+def test_listing_dtypes_does_not_start_a_runtime_that_always_has_bf16(
+    install, monkeypatch, backend
+):
+    install(first(backend))
+    monkeypatch.setattr(_device, "_describe_gpu", lambda *_: pytest.fail("probed the card"))
+    assert torch.bfloat16 in accel.get_accelerator().supported_dtypes()
+
+
 def test_finding_no_gpu_is_not_remembered(install):
     install()
     assert accel.get_accelerator().name == "cpu"
