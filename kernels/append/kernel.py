@@ -1,4 +1,4 @@
-"""Appending to a cache: one launch that rotates, quantises and writes K and V, and rotates Q."""
+"""One launch that applies rotary embeddings to Q and K, then quantises K and V into the cache."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ from ..quant.encode import fit_scales, saturate, to_codes
 
 
 class AppendPointers(NamedTuple):
-    """With a tuple of strides in each field, it also holds the strides."""
+    """The kernel's tensors. A second instance holds each tensor's tuple of strides."""
 
     k_cache: Any
     k_scales: Any
@@ -32,7 +32,7 @@ class AppendPointers(NamedTuple):
 class AppendSizes(NamedTuple):
     batch: Any
     tokens: Any
-    """In all sequences."""
+    """New tokens, summed over all sequences."""
     kv_heads: Any
     q_heads: Any
     capacity: Any
@@ -43,14 +43,14 @@ class AppendSizes(NamedTuple):
 
 @dataclass(frozen=True)
 class Encoder:
-    """How one tensor's heads are written. The defaults are for a plain one."""
+    """How one tensor's heads are written, passed as `E`. The defaults mean no quantisation."""
 
     rows: int
-    """The head vectors in a tile, which is `[rows, block_groups, block_size]`."""
+    """Head vectors per tile. A tile is `[rows, block_groups, block_size]`."""
     groups: int
     block_groups: int
     size: int
-    """The elements in a group."""
+    """Elements per quantisation group."""
     block_size: int
     source_vector: int
     target_vector: int
@@ -62,7 +62,7 @@ class Encoder:
     nan: int = 0
     least: float = 0.0
     largest: float = 0.0
-    """With `least`, the range of the codes."""
+    """Code values lie in [least, largest]."""
     top_exponent: int = 0
     scales: str | None = None
     per_head: bool = False
@@ -83,7 +83,7 @@ class Tile(NamedTuple):
 
 @triton.jit
 def _sequence_of(offsets: tl.tensor, stride: tl.tensor, token: tl.tensor, batch: tl.tensor) -> Any:
-    """By bisection: the last sequence that starts at or before each token. It may be `batch`."""
+    """Binary search for the last sequence that starts at or before each token. May give `batch`."""
     low, width = tl.zeros_like(token), batch + 1
     while width > 1:
         middle = low + width // 2
@@ -119,19 +119,17 @@ def _find_tile(
     fits &= (first >= 0) & (first < size.capacity) & (slot < size.capacity)
     position = slot
     if ptr.positions is not None:
-        given = offset(source.outer, stride.positions[0]) + offset(
-            source.token, stride.positions[1]
-        )
-        position = tl.load(ptr.positions + given)
+        entry = offset(source.outer, stride.positions[0])
+        entry += offset(source.token, stride.positions[1])
+        position = tl.load(ptr.positions + entry)
     if ptr.rotary_cos is not None:
         fits &= (position >= 0) & (position < size.positions)
         position = tl.minimum(tl.maximum(position, 0), size.positions - 1)
 
     outer, slot = b, tl.where(fits, slot, 0).to(tl.int32)
     if ptr.block_table is not None:
-        entry = offset(b, stride.block_table[0]) + offset(
-            slot // size.page_size, stride.block_table[1]
-        )
+        entry = offset(b, stride.block_table[0])
+        entry += offset(slot // size.page_size, stride.block_table[1])
         outer = tl.load(ptr.block_table + entry, fits, other=0)
         fits &= (outer >= 0) & (outer < size.pages)
         slot %= size.page_size
@@ -140,7 +138,7 @@ def _find_tile(
 
 @triton.jit
 def _elements(PER_BYTE: tl.constexpr, E: tl.constexpr) -> Any:
-    """The number of each element of a tile's row, or of each pair; and whether it exists."""
+    """Each element's index in its head (each pair's, if `PER_BYTE` is 2), and a padding mask."""
     group = tl.arange(0, E.block_groups)[None, :, None]
     within = tl.arange(0, E.block_size // PER_BYTE)[None, None, :]
     live = (group < E.groups) & (within < E.size // PER_BYTE)
@@ -168,12 +166,12 @@ def _load_rotated(
             is_first = element < pairs
             pair = tl.where(is_first, element, element - pairs)
             partner = tl.where(is_first, element + pairs, element - pairs)
-        turns, position = live & (element < 2 * pairs), tile.position[:, None, None]
-        other = tl.load(head + offset(partner, step), turns, other=0.0).to(tl.float32)
+        rotates, position = live & (element < 2 * pairs), tile.position[:, None, None]
+        other = tl.load(head + offset(partner, step), rotates, other=0.0).to(tl.float32)
         entry = offset(position, stride.rotary_cos[0]) + offset(pair, stride.rotary_cos[1])
-        cos = tl.load(ptr.rotary_cos + entry, turns, other=1.0).to(tl.float32)
+        cos = tl.load(ptr.rotary_cos + entry, rotates, other=1.0).to(tl.float32)
         entry = offset(position, stride.rotary_sin[0]) + offset(pair, stride.rotary_sin[1])
-        sin = tl.load(ptr.rotary_sin + entry, turns, other=0.0).to(tl.float32)
+        sin = tl.load(ptr.rotary_sin + entry, rotates, other=0.0).to(tl.float32)
         x = x.to(tl.float32) * cos + other * tl.where(is_first, -sin, sin)
     return x
 
@@ -182,7 +180,7 @@ def _load_rotated(
 def _encode(
     x: tl.tensor, scales: tl.tensor, stride: tl.tuple, tile: Tile, E: tl.constexpr
 ) -> tl.tensor:
-    """What the cache holds for `x`. If each token has scales, it writes them."""
+    """Returns `x` as the cache stores it, and writes per-token scales if the format has them."""
     if E.bits:
         x = saturate(x.to(tl.float32), -E.largest_input, E.largest_input)
         if E.per_head:
@@ -190,9 +188,8 @@ def _encode(
         elif E.per_token:
             x, word = fit_scales(x, _elements(1, E)[1], E)
             group = tl.arange(0, E.block_groups)[None, :]
-            address = (
-                scales + token_offsets(stride, tile.target)[:, None] + offset(group, stride[3])
-            )
+            address = scales + token_offsets(stride, tile.target)[:, None]
+            address += offset(group, stride[3])
             tl.store(address, word, tile.fits[:, None] & (group < E.groups))
         x = to_codes(x, E)
     if E.bits == 4:
@@ -203,17 +200,12 @@ def _encode(
 
 @triton.jit
 def _store(
-    x: tl.tensor,
-    target: tl.tensor,
-    stride: tl.tuple,
-    place: Place,
-    wanted: tl.tensor,
-    E: tl.constexpr,
+    x: tl.tensor, base: tl.tensor, stride: tl.tuple, place: Place, mask: tl.tensor, E: tl.constexpr
 ) -> None:
     element, live = _elements(2 if E.bits == 4 else 1, E)
-    head = target + (token_offsets(stride, place) * E.target_vector)[:, None, None]
+    head = base + (token_offsets(stride, place) * E.target_vector)[:, None, None]
     step = 1 if E.target_vector > 1 else stride[3]
-    tl.store(head + offset(element, step), x, wanted[:, None, None] & live)
+    tl.store(head + offset(element, step), x, mask[:, None, None] & live)
 
 
 @triton.jit
@@ -226,7 +218,7 @@ def append_tokens(
     Q: tl.constexpr,
     start: tl.tensor,
 ) -> None:
-    """The first programs write K and V. The others write Q."""
+    """The first `cache_programs` programs write K and V, and the rest write the rotated Q."""
     program, within = tl.program_id(0).to(tl.int64), tl.arange(0, K.rows)
     cache_programs = tl.cdiv(offset(size.tokens, size.kv_heads), K.rows)
     if program < cache_programs:

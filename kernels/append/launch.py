@@ -1,7 +1,5 @@
 """Lowers an append to a variant of its kernel and its arguments."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -13,8 +11,8 @@ from accel._quant.formats import FORMATS, PER_HEAD, Encoding
 from accel._quant.kv import Cache, encoding_of, parts_of
 from ..quant import storage
 from ..runtime.kernel import Constant, Kernel, Runtime
-from ..runtime.layout import Layout, element_layout
-from ..runtime.operands import operands_of
+from ..runtime.layout import element_layout
+from ..runtime.operands import Layouts, operands_of
 from ..runtime.sizes import cdiv, next_power_of_2
 from .kernel import AppendPointers, AppendSizes, Encoder, append_tokens
 
@@ -38,57 +36,53 @@ class AppendLaunch:
             *map(Constant, self._encoders),
             "i32",
         )
-        # Fused multiply-adds would round otherwise than torch does.
+        # Fused multiply-adds would round differently from torch.
         options = ("num_warps", 4), ("num_stages", 1), ("enable_fp_fusion", False)
         self.kernel = Kernel(append_tokens, signature, options)
 
     def bind(self) -> Callable[[AppendCall], Tensor | None]:
-        """The call path. It keeps no reference to any of the caller's tensors."""
+        """The function to run on each call. It holds no reference to the caller's tensors."""
         call, size, rows = self._call, _sizes(self._call), self._encoders[0].rows
         programs = sum(cdiv(size.tokens * n, rows) for n in (size.kv_heads, size.q_heads))
         launch = self.kernel.bind(call.k.device, programs, self._strides, size, *self._encoders)
         runtime = Runtime(call.k.device)
         new_q = None if call.q is None else runtime.allocator(call.q.shape, call.q.dtype)
-        written = [
-            i for i, t in enumerate(append_tensors(call)[:4]) if t is not None and t.dim() > 1
-        ]
+        caches = append_tensors(call)[:4]
+        written = [i for i, t in enumerate(caches) if t is not None and t.dim() > 1]
 
         def run(call: AppendCall) -> Tensor | None:
             tensors, rotated = append_tensors(call), None if new_q is None else new_q()
             launch(runtime.current_stream(), (*tensors, rotated), call.start)
-            # As any in-place write does, so that autograd notices if it had saved the cache.
+            # Bump versions as an in-place op would, so autograd notices if it saved the cache.
             torch.autograd.graph.increment_version([tensors[i] for i in written])  # type: ignore[misc]
             return rotated
 
         return runtime.guarded(run)
 
 
-def _layouts(call: AppendCall) -> dict[str, Layout | None]:
-    layouts: dict[str, Layout | None] = {}
+def _layouts(call: AppendCall) -> Layouts:
+    layouts = {}
     for name, new, cache in (("k", call.k, call.k_cache), ("v", call.v, call.v_cache)):
         if new is not None and cache is not None:
             (data, scales, _), encoding = parts_of(cache), encoding_of(cache)
             layouts[name] = element_layout(new)
             layouts[f"{name}_cache"] = storage.cache_layout(data, encoding, in_words=False)
-            layouts[f"{name}_scales"] = storage.scale_layout(scales, encoding, in_words=False)
+            if scales is not None and encoding is not None:
+                layouts[f"{name}_scales"] = storage.scale_layout(scales, encoding, in_words=False)
     if call.q is not None:
         layouts["q"] = element_layout(call.q)
         layouts["rotated_q"] = element_layout(call.q.new_empty(call.q.shape, device="meta"))
     return layouts
 
 
-def _encoders(
-    call: AppendCall, layouts: dict[str, Layout | None]
-) -> tuple[Encoder, Encoder, Encoder]:
-    """For K, V and Q. One that is absent gets K's."""
+def _encoders(call: AppendCall, layouts: Layouts) -> tuple[Encoder, Encoder, Encoder]:
+    """The encoders of K, V and Q. An absent V or Q gets K's as a placeholder."""
     widest = max(call.k.shape[-1], 0 if call.v is None else call.v.shape[-1])
     rows = max(1, _TILE_ELEMENTS // next_power_of_2(widest))
     pairs = 0 if call.rotary_cos is None else call.rotary_cos.shape[1]
 
     def encoder(source: str, target: str, cache: Cache, pairs: int) -> Encoder:
-        encoding, (read, written) = encoding_of(cache), (layouts[source], layouts[target])
-        assert read is not None
-        assert written is not None
+        encoding, read, written = encoding_of(cache), layouts[source], layouts[target]
         groups = 1 if encoding is None else encoding.groups
         size = cache.shape[-1] // groups
         plain = Encoder(

@@ -1,4 +1,4 @@
-"""Where a sequence's queries, keys and results are, in every layout.
+"""Addresses of a sequence's queries, keys and results, in dense, packed and paged layouts.
 
 Each length, offset and page number is clamped as it is loaded, so that no value in device memory
 can lead outside a tensor.
@@ -19,7 +19,7 @@ class SeqInfo(NamedTuple):
     q_start: Any
     q_len: Any
     row_start: Any
-    """Where the sequence's slots begin among packed keys."""
+    """The sequence's first slot in packed K and V."""
     k_start: Any
     k_len: Any
     diagonal: Any
@@ -27,7 +27,7 @@ class SeqInfo(NamedTuple):
 
 
 class Rows(NamedTuple):
-    """The rows of a tile. Query heads that share a KV head are adjacent, and read its keys once."""
+    """The rows of a tile. Query heads that share a KV head are adjacent, so keys are read once."""
 
     query: Any
     head: Any
@@ -40,43 +40,37 @@ def _clamp(value: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _packed_range(
-    offsets: tl.tensor, stride: tl.tensor, b: tl.tensor, batch: tl.tensor, total: tl.tensor
+def _seq_range(
+    offsets: tl.tensor, stride: tl.tuple, b: tl.tensor, batch: tl.tensor, total: tl.tensor
 ) -> Any:
-    """Start and length. Sequence `batch` is whatever follows the last offset."""
-    start = _clamp(tl.load(offsets + offset(b, stride), (b > 0) & (b <= batch), other=0), 0, total)
-    end = tl.load(offsets + offset(b + 1, stride), b < batch, other=0)
+    """Packed sequence `b`'s start and length. `b == batch` is the tokens after the last offset."""
+    start = tl.load(offsets + offset(b, stride[0]), (b > 0) & (b <= batch), other=0)
+    start = _clamp(start, 0, total)
+    end = tl.load(offsets + offset(b + 1, stride[0]), b < batch, other=0)
     return start, _clamp(tl.where(b == batch, total, end), start, total) - start
 
 
 @triton.jit
 def load_sequence(args: Args, b: tl.tensor) -> SeqInfo:
-    """Sequence `b`, or a vector of them. One past the batch has no keys."""
-    ptr, stride, size = args.ptr, args.stride, args.size
-    zero = tl.zeros_like(b)
-    exists = b < size.batch
+    """Loads the bounds of sequence `b`, a scalar or a vector. Sequence `batch` has no keys."""
+    ptr, stride, size, batch = args.ptr, args.stride, args.size, args.size.batch
+    zero, exists = tl.zeros_like(b), b < batch
 
     q_start, q_len = zero, tl.where(exists, size.queries, 0)
     if args.ptr.cu_seqlens_q is not None:
-        q_start, q_len = _packed_range(
-            ptr.cu_seqlens_q, stride.cu_seqlens_q[0], b, size.batch, size.queries
-        )
+        q_start, q_len = _seq_range(ptr.cu_seqlens_q, stride.cu_seqlens_q, b, batch, size.queries)
 
     row_start, room = zero, size.slots
     if args.ptr.cu_seqlens_k is not None:
-        row_start, room = _packed_range(
-            ptr.cu_seqlens_k, stride.cu_seqlens_k[0], b, size.batch, size.slots
-        )
+        row_start, room = _seq_range(ptr.cu_seqlens_k, stride.cu_seqlens_k, b, batch, size.slots)
     k_start = zero
     if args.ptr.kv_starts is not None:
-        k_start = _clamp(
-            tl.load(ptr.kv_starts + offset(b, stride.kv_starts[0]), exists, other=0), 0, room
-        )
+        given_start = tl.load(ptr.kv_starts + offset(b, stride.kv_starts[0]), exists, other=0)
+        k_start = _clamp(given_start, 0, room)
     k_len = tl.where(exists, room - k_start, 0)
     if args.ptr.kv_lens is not None:
-        k_len = _clamp(
-            tl.load(ptr.kv_lens + offset(b, stride.kv_lens[0]), exists, other=0), 0, k_len
-        )
+        given_len = tl.load(ptr.kv_lens + offset(b, stride.kv_lens[0]), exists, other=0)
+        k_len = _clamp(given_len, 0, k_len)
 
     diagonal = (k_len - q_len) * args.term.bottom_right
     return SeqInfo(b, q_start, q_len, row_start, k_start, k_len, diagonal)
@@ -106,7 +100,7 @@ def rows_from(
     MAY_END: tl.constexpr,
     C: tl.constexpr,
 ) -> Rows:
-    """A row past the last query repeats that query, and is not live."""
+    """Rows `first + within`. A row past the last query is not live; `MAY_END` clamps its query."""
     row = (first + within).to(tl.uint32)
     query = (row // C.group).to(tl.int32)
     head = kv_head * C.group + (row % C.group).to(tl.int32)
@@ -134,9 +128,9 @@ def find_keys(
     C: tl.constexpr,
     MAY_END: tl.constexpr = True,
 ) -> Place:
-    """A tile of keys, counted from the sequence's first.
+    """Locates the tile that starts at the sequence's key `first`.
 
-    From `end` on, the last key is found again, to be hidden. That is cheaper than a masked load.
+    Keys from `end` on repeat the last key. Masking their scores is cheaper than a masked load.
     """
     ptr, stride, start = args.ptr, args.stride, seq.row_start + seq.k_start
     outer, keys = seq.number, first + tl.arange(0, C.block_n)
@@ -160,12 +154,12 @@ def load_words(
     FIRST: tl.constexpr,
     COUNT: tl.constexpr,
     S: tl.constexpr,
-    wanted: tl.tensor = None,
+    mask: tl.tensor = None,
 ) -> tl.tensor:
-    """The words that hold `COUNT` elements of each head, from `FIRST`."""
+    """Loads the words that hold elements `FIRST` to `FIRST + COUNT` of each head."""
     END: tl.constexpr = FIRST + COUNT if S.dim > FIRST + COUNT else S.dim
     starts, first = head_starts(stride, place, S.vector), FIRST // S.planes
-    return load_heads(cache, starts, stride[3], END // S.planes, COUNT // S.planes, first, wanted)
+    return load_heads(cache, starts, stride[3], END // S.planes, COUNT // S.planes, first, mask)
 
 
 @triton.jit
@@ -197,7 +191,7 @@ def with_sinks(args: Args, rows: Rows, state: State) -> State:
 def store_result(args: Args, seq: SeqInfo, rows: Rows, state: State, C: tl.constexpr) -> None:
     out, lse = normalise(with_sinks(args, rows, state))
     if C.v.has_shift and args.ptr.out.dtype.element_ty == tl.float16:
-        # A scale that was rounded up must not carry the largest value to infinity.
+        # A quantisation scale that was rounded up could overflow the largest value to infinity.
         out = tl.where(out > 65504.0, 65504.0, tl.where(out < -65504.0, -65504.0, out))
     element = tl.arange(0, C.v.block)[None, :]
     address = args.ptr.out + out_offsets(args, seq, rows, C)[:, None] + element

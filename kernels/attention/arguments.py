@@ -14,14 +14,13 @@ from ..runtime.sizes import MAX_LENGTH, next_power_of_2
 
 OPEN_WINDOW = 2 * MAX_LENGTH
 
-
 named_tuple: Any = namedtuple  # The type checker cannot follow computed fields.
 
 Strides: Any = named_tuple("Strides", INPUTS)
 """A tuple of strides for each input.
 
-q, k, v and the scales have four: sequence or page, token, head and word. The first three count
-vectors, which lets the compiler prove that rows are aligned.
+q, k, v and the scales have four: sequence or page, token, head and word. The first three are in
+vectors (see `Layout`), which lets the compiler prove that rows are aligned.
 """
 
 
@@ -33,12 +32,12 @@ class Sizes(NamedTuple):
     kv_heads: Any
     max_queries: Any
     max_keys: Any
-    """With `max_queries`, the size of a bias. Both are at least 1."""
+    """A bias is `max_queries` by `max_keys`. Both are at least 1."""
 
 
 FLOAT_TERMS = tuple(name for name, kind in SCALAR_TYPES.items() if kind == float | None)
 Terms: Any = named_tuple("Terms", (*FLOAT_TERMS, "left", "right", "bottom_right"))
-"""The scalars that shape a score."""
+"""The scalars that modify or mask a score. `left` and `right` are the sides of the window."""
 
 
 class Args(NamedTuple):
@@ -51,28 +50,28 @@ class Args(NamedTuple):
 
 @dataclass(frozen=True)
 class Tiles:
-    """The compile-time constants. No length or batch size is among them."""
+    """A kernel's compile-time constants, passed as `C`. None depends on a length or batch size."""
 
     group: int
     k: Storage
     v: Storage
     v_in_k: bool
-    """Whether V is the block of K, as in multi-head latent attention, and so is not read again."""
+    """Whether V is K's first `k.block` elements (multi-head latent attention), so needs no load."""
     block_k: int
-    """The elements of a head in one product of queries and keys, or 0 for all."""
+    """Head elements per QK dot product, or 0 for the whole head."""
     rows: int
-    """The (query, head) pairs in a tile."""
+    """Rows per tile. A row is a (query, head) pair."""
     copies: int
-    """Of each row: one for each group of a head that has its own scale."""
+    """Copies of each row, one per quantisation group of a head: see `scales`."""
     block_m: int
     """`rows * copies`, padded to the smallest size that matrix instructions take."""
     block_n: int
     page_size: int
     page_run: int
-    """So many keys of a tile are sure to share a page, which is looked up once for them."""
+    """Consecutive keys of a tile that are sure to share a page, and so one page-table load."""
     q_vector: int
 
 
 def row_copies(spec: AttentionSpec) -> int:
-    """One for each group of a head that has its own scale."""
+    """Copies of each query row: the quantisation groups per head, rounded up to a power of two."""
     return next_power_of_2(max(e.groups if e else 1 for e in (spec.k_encoding, spec.v_encoding)))

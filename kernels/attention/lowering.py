@@ -1,8 +1,8 @@
-"""What the attention kernels' launchers share: from a call to constants and arguments."""
+"""Turns an attention call into kernel constants and arguments, for split-K and FlashAttention."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -20,15 +20,14 @@ from .arguments import FLOAT_TERMS, OPEN_WINDOW, Sizes, Terms, Tiles, row_copies
 SIZE_TYPES = Sizes._make(["i32"] * len(Sizes._fields))
 
 
-def layouts_of(call: AttentionCall, spec: AttentionSpec) -> dict[str, Any]:
-    (k, k_scales, _), (v, v_scales, _) = parts_of(call.k), parts_of(call.v)
-    return {
-        "q": element_layout(call.q),
-        "k": storage.cache_layout(k, spec.k_encoding),
-        "v": storage.cache_layout(v, spec.v_encoding),
-        "k_scales": storage.scale_layout(k_scales, spec.k_encoding),
-        "v_scales": storage.scale_layout(v_scales, spec.v_encoding),
-    }
+def layouts_of(call: AttentionCall, spec: AttentionSpec) -> Layouts:
+    layouts = {"q": element_layout(call.q)}
+    for name, cache, encoding in ("k", call.k, spec.k_encoding), ("v", call.v, spec.v_encoding):
+        data, scales, _ = parts_of(cache)
+        layouts[name] = storage.cache_layout(data, encoding)
+        if scales is not None and encoding is not None:
+            layouts[f"{name}_scales"] = storage.scale_layout(scales, encoding)
+    return layouts
 
 
 def inputs_of(call: AttentionCall) -> dict[str, Tensor | None]:
@@ -38,21 +37,15 @@ def inputs_of(call: AttentionCall) -> dict[str, Tensor | None]:
 def tiles_of(
     call: AttentionCall,
     spec: AttentionSpec,
-    layouts: Mapping[str, Any],
+    layouts: Layouts,
     rows: int,
     config: Config,
     device: Device,
 ) -> Tiles:
-    """For a kernel that reads V by itself."""
-    k, v = (
-        storage.describe_cache(
-            dim, encoding, layouts[name], layouts[f"{name}_scales"], spec.dtype, device
-        )
-        for name, dim, encoding in (
-            ("k", spec.head_dim, spec.k_encoding),
-            ("v", spec.value_dim, spec.v_encoding),
-        )
-    )
+    """The constants for a kernel that loads V separately from K. See also `sharing_v`."""
+    describe = partial(storage.describe_cache, dtype=spec.dtype, device=device)
+    k = describe(spec.head_dim, spec.k_encoding, layouts["k"], layouts.get("k_scales"))
+    v = describe(spec.value_dim, spec.v_encoding, layouts["v"], layouts.get("v_scales"))
     starts_at_zero, copies = spec.left is None and not spec.uses("kv_starts"), row_copies(spec)
     return Tiles(
         group=spec.group,
@@ -71,7 +64,7 @@ def tiles_of(
 
 
 def sharing_v(tiles: Tiles, call: AttentionCall, layouts: Layouts) -> Tiles:
-    """If V is the start of K, makes it K's block. K's tail must then be no wider."""
+    """If V is a prefix of K, loads it once, as K's block. K's tail must not exceed that block."""
     k, v = tiles.k, tiles.v
     can_share = not tiles.block_k and layouts["k"] == layouts["v"] and 2 * v.block >= k.dim
     if not can_share or not storage.starts_with(call.k, call.v):
@@ -93,16 +86,13 @@ def sizes_of(spec: AttentionSpec) -> Sizes:
 
 
 def terms_of(call: AttentionCall, spec: AttentionSpec) -> Terms:
-    left, right = (
-        OPEN_WINDOW if s is None else min(s, OPEN_WINDOW) for s in (spec.left, spec.right)
-    )
+    window = (OPEN_WINDOW if s is None else min(s, OPEN_WINDOW) for s in (spec.left, spec.right))
     bottom_right = int(call.align == "bottom_right")
     given = {name: getattr(call, name) for name in FLOAT_TERMS} | {"scale": spec.scale}
-    return Terms(*(x if x is None else float(x) for x in given.values()), left, right, bottom_right)
+    return Terms(*(x if x is None else float(x) for x in given.values()), *window, bottom_right)
 
 
 def scalar_types(scalars: Any) -> Any:
     """The declared types of a named tuple of numbers, some of which may be absent."""
-    return scalars._make(
-        x if x is None else "fp32" if isinstance(x, float) else "i32" for x in scalars
-    )
+    types = (x if x is None else "fp32" if isinstance(x, float) else "i32" for x in scalars)
+    return scalars._make(types)

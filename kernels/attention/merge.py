@@ -1,4 +1,4 @@
-"""Merges partial results that callers hold, and differentiates that."""
+"""The kernel that merges a caller's partial outputs by their LSEs, and its backward pass."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ from ..runtime.layout import packed
 from ..runtime.sizes import cdiv, next_power_of_2
 from .softmax import State, empty_state, exp, fold_states, normalise
 
-Pair = tuple[Tensor, Tensor]
+Merge = Callable[[Sequence[Tensor]], tuple[Tensor, Tensor]]
 
 _TILE_ELEMENTS = 1024
 
@@ -29,8 +29,8 @@ class MergePointers(NamedTuple):
     d_lse: Any
 
 
-class Cells(NamedTuple):
-    """A program's share of one part, as offsets."""
+class MergeTile(NamedTuple):
+    """One program's offsets and masks within a partial output (`element`) and its LSE (`row`)."""
 
     element: Any
     live_element: Any
@@ -39,49 +39,45 @@ class Cells(NamedTuple):
 
 
 @triton.jit
-def _load_part(ptr: MergePointers, cells: Cells, first_row: tl.tensor, DIM: tl.constexpr) -> Any:
-    """Its output and LSE, as 0 and -inf where it saw no key."""
-    lse = tl.load(ptr.lses + first_row + cells.row, cells.live, other=0.0).to(tl.float32)
-    out = tl.load(ptr.outs + first_row * DIM + cells.element, cells.live_element, other=0.0)
+def _load_part(ptr: MergePointers, tile: MergeTile, first_row: tl.tensor, DIM: tl.constexpr) -> Any:
+    """Loads one part's output and LSE, as 0 and -inf in rows that saw no key."""
+    lse = tl.load(ptr.lses + first_row + tile.row, tile.live, other=0.0).to(tl.float32)
+    out = tl.load(ptr.outs + first_row * DIM + tile.element, tile.live_element, other=0.0)
     is_empty = tl.abs(lse) == float("inf")
-    return tl.where(is_empty[:, None], 0.0, out.to(tl.float32)), tl.where(
-        is_empty, float("-inf"), lse
-    )
+    out = tl.where(is_empty[:, None], 0.0, out.to(tl.float32))
+    return out, tl.where(is_empty, float("-inf"), lse)
 
 
 @triton.jit
 def _forward(
-    ptr: MergePointers, cells: Cells, parts: tl.tensor, rows: tl.tensor, DIM: tl.constexpr
+    ptr: MergePointers, tile: MergeTile, parts: tl.tensor, rows: tl.tensor, DIM: tl.constexpr
 ) -> None:
-    state = empty_state(cells.element.shape[0], cells.element.shape[1])
+    state = empty_state(tile.element.shape[0], tile.element.shape[1])
     for part in range(parts):
-        out, lse = _load_part(ptr, cells, tl.cast(part, tl.int64) * rows, DIM)
-        ones = tl.full([cells.element.shape[0], 1], 1.0, tl.float32)
+        out, lse = _load_part(ptr, tile, tl.cast(part, tl.int64) * rows, DIM)
+        ones = tl.full([tile.element.shape[0], 1], 1.0, tl.float32)
         state = fold_states(state, State(lse[:, None], ones, out[:, None, :]))
     merged, merged_lse = normalise(state)
-    tl.store(ptr.out + cells.element, merged, cells.live_element)
-    tl.store(ptr.lse + cells.row, merged_lse, cells.live)
+    tl.store(ptr.out + tile.element, merged, tile.live_element)
+    tl.store(ptr.lse + tile.row, merged_lse, tile.live)
 
 
 @triton.jit
 def _backward(
-    ptr: MergePointers, cells: Cells, parts: tl.tensor, rows: tl.tensor, DIM: tl.constexpr
+    ptr: MergePointers, tile: MergeTile, parts: tl.tensor, rows: tl.tensor, DIM: tl.constexpr
 ) -> None:
-    merged = tl.load(ptr.out + cells.element, cells.live_element, other=0.0).to(tl.float32)
-    d_out = tl.load(ptr.d_out + cells.element, cells.live_element, other=0.0).to(tl.float32)
-    merged_lse = tl.load(ptr.lse + cells.row, cells.live, other=0.0)
-    d_lse = tl.load(ptr.d_lse + cells.row, cells.live, other=0.0)
+    merged = tl.load(ptr.out + tile.element, tile.live_element, other=0.0).to(tl.float32)
+    d_out = tl.load(ptr.d_out + tile.element, tile.live_element, other=0.0).to(tl.float32)
+    merged_lse = tl.load(ptr.lse + tile.row, tile.live, other=0.0)
+    d_lse = tl.load(ptr.d_lse + tile.row, tile.live, other=0.0)
     for part in range(parts):
         first_row = tl.cast(part, tl.int64) * rows
-        out, lse = _load_part(ptr, cells, first_row, DIM)
+        out, lse = _load_part(ptr, tile, first_row, DIM)
         weight = tl.where(lse == float("-inf"), 0.0, exp(lse - merged_lse))
         d_weight = tl.sum(d_out * (out - merged), 1) + d_lse
-        tl.store(
-            ptr.d_outs + first_row * DIM + cells.element,
-            weight[:, None] * d_out,
-            cells.live_element,
-        )
-        tl.store(ptr.d_lses + first_row + cells.row, weight * d_weight, cells.live)
+        address = ptr.d_outs + first_row * DIM + tile.element
+        tl.store(address, weight[:, None] * d_out, tile.live_element)
+        tl.store(ptr.d_lses + first_row + tile.row, weight * d_weight, tile.live)
 
 
 @triton.jit
@@ -95,16 +91,16 @@ def merge_partials(
     BLOCK_DIM: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
 ) -> None:
-    """Given the gradients of `out` and `lse`, it is the backward pass."""
+    """Runs the backward pass if `d_out` and `d_lse` are given, and otherwise the forward pass."""
     row = tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
     token, head = row // heads, row % heads
     lse_row = (token // queries * heads + head) * queries + token % queries
     column, live = tl.arange(0, BLOCK_DIM)[None, :], row < rows
-    cells = Cells(row[:, None] * DIM + column, live[:, None] & (column < DIM), lse_row, live)
+    tile = MergeTile(row[:, None] * DIM + column, live[:, None] & (column < DIM), lse_row, live)
     if ptr.d_out is None:
-        _forward(ptr, cells, parts, rows, DIM)
+        _forward(ptr, tile, parts, rows, DIM)
     else:
-        _backward(ptr, cells, parts, rows, DIM)
+        _backward(ptr, tile, parts, rows, DIM)
 
 
 def _constants(dim: int) -> tuple[int, int, int]:
@@ -121,23 +117,19 @@ def declare(
     return Kernel(merge_partials, signature, (("num_warps", 4), ("num_stages", 1)))
 
 
-def bind(
-    outs: Tensor, lses: Tensor, *, backward: bool = False
-) -> Callable[[Sequence[Tensor]], Pair]:
-    """A function for partial results with the shapes and dtypes of these.
+def bind(outs: Tensor, lses: Tensor, *, backward: bool = False) -> Merge:
+    """The launch function for partial results with the shapes and dtypes of `outs` and `lses`.
 
-    It takes them. For the backward pass it also takes their merged output and LSE, and the
-    gradients of those.
+    The function takes (outs, lses), followed in the backward pass by (out, lse, d_out, d_lse).
     """
     parts, (queries, heads, dim), rows = len(outs), outs.shape[-3:], lses[0].numel()
     constants, runtime = _constants(dim), Runtime(outs.device)
-    launch = declare(outs.dtype, lses.dtype, dim, backward=backward).bind(
-        outs.device, cdiv(rows, constants[-1]), parts, rows, queries, heads, *constants
-    )
-
+    kernel = declare(outs.dtype, lses.dtype, dim, backward=backward)
+    programs = cdiv(rows, constants[-1])
+    launch = kernel.bind(outs.device, programs, parts, rows, queries, heads, *constants)
     absent = () if backward else (None,) * 4
 
-    def run(tensors: Sequence[Tensor]) -> Pair:
+    def run(tensors: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
         given = [packed(x) for x in tensors]
         out, lse = (x.new_empty(x.shape if backward else x.shape[1:]) for x in given[:2])
         launch(runtime.current_stream(), (*given[:4], out, lse, *given[4:], *absent))

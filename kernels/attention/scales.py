@@ -1,8 +1,8 @@
-"""A quantised cache's scales, which multiply scores and weights and never a tile of the cache.
+"""A quantised cache's scales, applied to scores and softmax weights, never to a tile of K or V.
 
-That takes one scale for each key. Where a head has several groups, each row of the tile has a
-*copy* for each group, and a copy sees only its group's elements. The copies fill rows that decoding
-would leave as padding.
+Scaling a score needs a single scale per key. If a head has several quantisation groups, each query
+row gets a *copy* per group, which sees only that group's elements. The copies fill tile rows that
+would be padding in a decode step.
 """
 
 from typing import Any
@@ -19,30 +19,27 @@ _BF16_PAIRS, _FP16_PAIRS, _E8M0 = map(tl.constexpr, (BF16_PAIRS, FP16_PAIRS, E8M
 
 @triton.jit
 def is_own_group(WIDTH: tl.constexpr, first: tl.tensor, S: tl.constexpr, C: tl.constexpr) -> Any:
-    """`[block_m, WIDTH]`: whether each element from `first` on is in the group of a row's copy."""
+    """`[block_m, WIDTH]`: whether head element `first + column` is in the row copy's group."""
     copy = tl.arange(0, C.block_m) // (C.block_m // C.copies)
     return copy[:, None] == (first + tl.arange(0, WIDTH))[None, :] // (S.dim // S.groups)
 
 
 @triton.jit
 def sum_copies(x: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    """From `[block_m, n]` to `[block_m / copies, n]`."""
     return tl.sum(tl.reshape(x, [C.copies, C.block_m // C.copies, x.shape[1]]), 0)
 
 
 @triton.jit
 def for_each_copy(x: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    """From `[copies or 1, rows or 1, n]` to `[block_m, n]`."""
+    """Broadcasts `[copies or 1, rows or 1, n]` to `[block_m, n]`."""
     whole = tl.broadcast_to(x, [C.copies, C.block_m // C.copies, x.shape[2]])
     return tl.reshape(whole, [C.block_m, x.shape[2]])
 
 
 @triton.jit
-def head_scale(
-    scales: tl.tensor, stride: tl.tuple, kv_head: tl.tensor, S: tl.constexpr
-) -> tl.tensor:
+def head_scale(scales: tl.tensor, stride: tl.tuple, head: tl.tensor, S: tl.constexpr) -> tl.tensor:
     if S.per_head:
-        return tl.load(scales + offset(kv_head, stride[2]))
+        return tl.load(scales + offset(head, stride[2]))
     else:
         return tl.full([], 1.0, tl.float32)
 

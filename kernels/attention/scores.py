@@ -1,4 +1,4 @@
-"""From a scaled product of queries and keys to scores: soft cap, ALiBi, bias and mask, in order."""
+"""Turns scaled Q @ K.T into scores: soft cap, ALiBi, bias and mask, in that order."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ from .softmax import exp
 
 @triton.jit
 def visible_keys(args: Args, seq: SeqInfo, first_query: tl.tensor, last_query: tl.tensor) -> Any:
-    """The half-open range of keys in the windows of some consecutive queries. It may be empty."""
+    """The keys [start, end) in the windows of a run of queries. The range may be empty."""
     start = tl.maximum(seq.diagonal + first_query - args.term.left, 0)
     end = tl.minimum(seq.diagonal + last_query + args.term.right + 1, seq.k_len)
     return start, end
@@ -21,7 +21,7 @@ def visible_keys(args: Args, seq: SeqInfo, first_query: tl.tensor, last_query: t
 
 @triton.jit
 def _tanh(x: tl.tensor) -> tl.tensor:
-    # Near zero, 1 - exp cancels, and a large cap would multiply that error. The series does not.
+    # Near 0 the exp form cancels, and a large soft cap amplifies the error: use the Taylor series.
     square = x * x
     series = 62 / 2835 * square - 17 / 315
     series = x + x * square * ((series * square + 2 / 15) * square - 1 / 3)
@@ -30,7 +30,7 @@ def _tanh(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def by_row(x: tl.tensor, KEYS_FIRST: tl.constexpr) -> tl.tensor:
-    """Broadcasts over a tile of scores, which is rows by keys unless `KEYS_FIRST`."""
+    """Broadcasts per-row `x` over a tile of scores: [rows, keys], or the reverse if KEYS_FIRST."""
     return x[None, :] if KEYS_FIRST else x[:, None]
 
 
@@ -75,11 +75,11 @@ def score_tile(
     IS_EDGE: tl.constexpr = True,
     KEYS_FIRST: tl.constexpr = False,
 ) -> tl.tensor:
-    """Only an edge can hold a key that some row does not see. With a bias, every tile is one."""
+    """Masks only an edge tile: one with keys that some row may not see, or any tile with a bias."""
     ptr, stride, term = args.ptr, args.stride, args.term
     first_key, end_key = visible_keys(args, seq, rows.query, rows.query)
     count = tl.maximum(tl.minimum(end_key, end) - first_key, 0)
-    # Unsigned, one comparison tests both ends.
+    # One unsigned comparison tests both ends of the window.
     past_first = by_key(keys, KEYS_FIRST) - by_row(first_key, KEYS_FIRST)
     keep = past_first.to(tl.uint32) < by_row(count, KEYS_FIRST).to(tl.uint32)
 
@@ -101,7 +101,7 @@ def score_tile(
 
 
 @triton.jit
-def hide_other_branches(
+def apply_draft_mask(
     args: Args,
     seq: SeqInfo,
     rows: Rows,
@@ -129,8 +129,7 @@ def masked_scores(
     IS_EDGE: tl.constexpr,
     KEYS_FIRST: tl.constexpr,
 ) -> tl.tensor:
-    """`score_tile` and the draft mask."""
     scores = score_tile(args, seq, rows, keys, end, product, IS_EDGE, KEYS_FIRST)
     if args.ptr.draft_mask is not None:
-        scores = hide_other_branches(args, seq, rows, keys, scores, KEYS_FIRST)
+        scores = apply_draft_mask(args, seq, rows, keys, scores, KEYS_FIRST)
     return scores

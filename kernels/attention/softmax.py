@@ -1,4 +1,4 @@
-"""The online softmax, as a state that tiles of keys and other states fold into."""
+"""The online softmax: a running state, updated with tiles of keys or merged with other states."""
 
 from typing import Any, NamedTuple
 
@@ -11,8 +11,8 @@ LOG2_E = tl.constexpr(1.4426950408889634)
 class State(NamedTuple):
     """Attention over the keys seen so far: the output is `acc / row_sum`.
 
-    `row_max` and `row_sum` stay apart, and in natural units, until the end. A bias of `finfo.min`
-    would swallow log(row_sum) in an LSE, and overflow in base 2.
+    `row_max` and `row_sum` stay separate, and in base e, until the end. With a bias of `finfo.min`,
+    an LSE would lose log(row_sum) to rounding, and a row max in base 2 would overflow.
     """
 
     row_max: Any
@@ -33,7 +33,7 @@ def empty_state(ROWS: tl.constexpr, WIDTH: tl.constexpr) -> State:
 
 @triton.jit
 def update_max(old: tl.tensor, candidate: tl.tensor) -> Any:
-    """The new peak, the same made safe to subtract, and the factor that rescales the old sums."""
+    """The new row max, the row max with 0 for -inf, and the factor that rescales the old sums."""
     row_max = tl.maximum(old, candidate)
     safe_max = tl.where(row_max == float("-inf"), 0.0, row_max)
     return row_max, safe_max, exp(old - safe_max)
@@ -41,7 +41,7 @@ def update_max(old: tl.tensor, candidate: tl.tensor) -> Any:
 
 @triton.jit
 def begin_tiles(ROWS: tl.constexpr, KEYS: tl.constexpr, WIDTH: tl.constexpr) -> State:
-    """Until `end_tiles`, `row_sum` has a column for each key, so that warps need not share it."""
+    """`row_sum` keeps a column per key until `end_tiles`, so the loop has no cross-warp sum."""
     state = empty_state(ROWS, WIDTH)
     return State(state.row_max, tl.zeros([ROWS, KEYS], tl.float32), state.acc)
 
@@ -61,7 +61,7 @@ def end_tiles(state: State) -> State:
 
 @triton.jit
 def fold_states(state: State, others: State) -> State:
-    """Folds in states that are stacked along axis 1."""
+    """Merges `others`, which are stacked along axis 1, into `state`."""
     row_max, safe_max, rescale = update_max(state.row_max, tl.max(others.row_max, 1))
     weights = exp(others.row_max - safe_max[:, None])
     row_sum = state.row_sum * rescale + tl.sum(others.row_sum * weights, 1)
@@ -71,11 +71,10 @@ def fold_states(state: State, others: State) -> State:
 
 @triton.jit
 def fold_sink(state: State, logit: tl.tensor) -> State:
-    """Folds in one more score for each row, whose value is zero."""
+    """Adds an attention sink: one more score per row, with a zero value vector."""
     row_max, safe_max, rescale = update_max(state.row_max, logit)
-    return State(
-        row_max, state.row_sum * rescale + exp(logit - safe_max), state.acc * rescale[:, None]
-    )
+    row_sum = state.row_sum * rescale + exp(logit - safe_max)
+    return State(row_max, row_sum, state.acc * rescale[:, None])
 
 
 @triton.jit

@@ -1,4 +1,4 @@
-"""Folds a tile's scores and quantised values into the online softmax."""
+"""The online softmax over quantised V."""
 
 from typing import Any, NamedTuple
 
@@ -13,29 +13,30 @@ from .scales import head_scale, is_own_group, sum_copies, token_scales
 from .softmax import State, exp, update_max
 
 _HEADROOM = tl.constexpr(2.0**14)
-_LEAST_TOP = tl.constexpr(2.0**-110)  # _HEADROOM over this is finite.
+_MIN_P_MAX = tl.constexpr(2.0**-110)  # Keeps _HEADROOM / p_max finite.
 
 
 class Sums(NamedTuple):
-    """A `State` whose `acc` is `planes * top / _HEADROOM + shift`.
+    """A softmax `State` with `acc = planes * p_max / _HEADROOM + shift`.
 
-    A weight times a scale may be far outside fp16's range, so it is divided by `top`, the largest
-    so far.
+    A softmax weight times V's scale may be far outside fp16's range. Such products are divided by
+    `p_max`, their running max, before the dot product.
     """
 
     row_max: Any
     row_sum: Any
     planes: Any
-    top: Any
+    p_max: Any
     shift: Any
 
 
 @triton.jit
-def load_values(args: Args, place: Place, is_new: tl.tensor, C: tl.constexpr) -> tl.tensor:
+def load_values(args: Args, place: Place, in_range: tl.tensor, C: tl.constexpr) -> tl.tensor:
     S: tl.constexpr = C.v
-    # An infinite code that was read again would meet a weight of 0.
-    wanted = is_new[:, None] if S.has_infinity else None
-    return load_words(args.ptr.v, args.stride.v, place, 0, S.block, S, wanted)
+    # Slots past the end re-read the last value with weight 0. e5m2 can hold infinity, and 0 * inf
+    # is NaN, so mask them.
+    mask = in_range[:, None] if S.has_infinity else None
+    return load_words(args.ptr.v, args.stride.v, place, 0, S.block, S, mask)
 
 
 @triton.jit
@@ -55,14 +56,14 @@ def fold_codes(
     S: tl.constexpr = C.v
     row_max, safe_max, rescale = update_max(sums.row_max, tl.max(scores, 1))
     weights = exp(scores - safe_max[:, None])
-    row_sum, top, shift = sums.row_sum * rescale + tl.sum(weights, 1), sums.top, sums.shift
+    row_sum, p_max, shift = sums.row_sum * rescale + tl.sum(weights, 1), sums.p_max, sums.shift
     if S.per_token:
         scale, key_shift = token_scales(args.ptr.v_scales, args.stride.v_scales, place, S, C)
         if S.has_shift:
             shift = shift * rescale + tl.sum(weights * key_shift, 1)
-        weights, rescale = weights * scale, rescale * top
-        top = tl.maximum(tl.maximum(rescale, tl.max(tl.abs(weights), 1)), _LEAST_TOP)
-        inverse = _HEADROOM / top
+        weights, rescale = weights * scale, rescale * p_max
+        p_max = tl.maximum(tl.maximum(rescale, tl.max(tl.abs(weights), 1)), _MIN_P_MAX)
+        inverse = _HEADROOM / p_max
         weights, rescale = weights * inverse[:, None], rescale * inverse * (1 / _HEADROOM)
     else:
         weights *= _HEADROOM
@@ -71,23 +72,23 @@ def fold_codes(
     for plane in tl.static_range(len(sums.planes)):
         v, acc = operand(words, plane, S), sums.planes[plane] * rescale[:, None]
         planes += (tl.dot(weights.to(v.dtype), v, acc, input_precision="ieee"),)
-    return Sums(row_max, row_sum, planes, top, shift)
+    return Sums(row_max, row_sum, planes, p_max, shift)
 
 
 @triton.jit
 def end_codes(args: Args, sums: Sums, kv_head: tl.tensor, C: tl.constexpr) -> State:
     S: tl.constexpr = C.v
-    top = sums.top * head_scale(args.ptr.v_scales, args.stride.v_scales, kv_head, S)
+    p_max = sums.p_max * head_scale(args.ptr.v_scales, args.stride.v_scales, kv_head, S)
     planes = ()
     for plane in tl.static_range(len(sums.planes)):
         codes = sums.planes[plane] * (S.decoders[plane].unit / _HEADROOM)
-        planes += (codes * top[:, None] + sums.shift[:, None],)
+        planes += (codes * p_max[:, None] + sums.shift[:, None],)
     return State(sums.row_max, sums.row_sum, join_planes(planes))
 
 
 @triton.jit
 def join_copies(state: State, C: tl.constexpr) -> State:
-    """Takes each group of the output from its own copy. All have the same peak and total."""
+    """Takes each group of the output from its own row copy. Copies share a row max and row sum."""
     S: tl.constexpr = C.v
     acc = sum_copies(tl.where(is_own_group(S.block, 0, S, C), state.acc, 0.0), C)
     row_max = tl.max(tl.reshape(state.row_max, [C.copies, C.block_m // C.copies]), 0)

@@ -1,1 +1,1 @@
-"""Triton helpers that know no op."""
+"""Triton helpers that belong to no particular op."""

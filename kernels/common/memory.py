@@ -7,17 +7,16 @@ import triton.language as tl
 
 
 class Place(NamedTuple):
-    """Head vectors in a tensor."""
+    """The coordinates of head vectors in a tensor. `outer` is the sequence or the page."""
 
     outer: Any
-    """The sequence or the page."""
     token: Any
     head: Any
 
 
 @triton.jit
 def offset(index: tl.tensor, stride: tl.tensor) -> tl.tensor:
-    """A 64-bit product. Neither factor is negative, and unsigned it is a single instruction."""
+    """`index * stride` in 64 bits. Neither is negative, and unsigned it takes one instruction."""
     return tl.cast(index, tl.uint32).to(tl.int64) * stride
 
 
@@ -40,14 +39,14 @@ def load_heads(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     first: tl.tensor = 0,
-    wanted: tl.tensor = None,
+    mask: tl.tensor = None,
 ) -> tl.tensor:
-    """`BLOCK` elements of the head vector at each of `starts`, padded with zeros."""
+    """Loads `BLOCK` elements from `first` of the head vector at each start, zero past `WIDTH`."""
     element = first + tl.arange(0, BLOCK)[None, :]
     address = base + offset(element, stride) + starts
     if WIDTH % BLOCK != 0:
-        wanted = element < WIDTH if wanted is None else wanted & (element < WIDTH)
-    return tl.load(address) if wanted is None else tl.load(address, wanted, other=0)
+        mask = element < WIDTH if mask is None else mask & (element < WIDTH)
+    return tl.load(address) if mask is None else tl.load(address, mask, other=0)
 
 
 @triton.jit

@@ -6,16 +6,16 @@ import triton.language as tl
 
 @triton.jit
 def arrives_last(arrivals: tl.tensor, count: tl.tensor) -> tl.tensor:
-    """Publishes this program's stores. The last of `count` callers sees everyone's."""
+    """Publishes this program's stores. True for the last of `count` callers, which sees all."""
     tl.debug_barrier()
     is_last = tl.atomic_add(arrivals, 1, sem="acq_rel", scope="gpu") == count - 1
-    tl.store(arrivals, 0, is_last)  # Ready for the next launch.
+    tl.store(arrivals, 0, is_last)  # Reset the counter for the next launch.
     return is_last
 
 
 @triton.jit
 def await_grid() -> None:
-    """This kernel was placed while the previous one drained. Nothing may be read before this."""
+    """Programmatic dependent launch: waits for the previous kernel. Must precede every load."""
     # Triton 3.4's own wrapper for this instruction does not compile.
     ptx: tl.constexpr = "griddepcontrol.wait; // $0"
     tl.inline_asm_elementwise(ptx, "=r", [], tl.int32, is_pure=False, pack=1)

@@ -12,7 +12,7 @@ from accel._quant import codec
 from accel._quant.kv import Cache, encoding_of, parts_of
 from .blocks import accumulator
 
-_ELEMENTS = 1 << 22  # In a piece.
+_ELEMENTS = 1 << 22  # Maximum elements of K written at a time.
 
 
 class _Tokens(NamedTuple):
@@ -20,7 +20,7 @@ class _Tokens(NamedTuple):
 
     row: Tensor
     column: Tensor
-    """With `row`, where it is among the new tokens."""
+    """A token's index in the new K and V is [row, column], and in the cache [outer, slot]."""
     outer: Tensor
     slot: Tensor
     position: Tensor
@@ -37,7 +37,7 @@ def append(call: AppendCall) -> Tensor | None:
         return rotated
 
     pieces = [tokens]
-    if not torch.compiler.is_compiling():  # A loop would tie the graph to the sizes.
+    if not torch.compiler.is_compiling():  # A loop would specialise the graph on the sizes.
         step = max(1, _ELEMENTS // max(k.shape[-2] * k.shape[-1], 1))
         pieces = [_Tokens(*x) for x in zip(*(field.split(step) for field in tokens), strict=True)]
     for piece in pieces:
@@ -58,7 +58,7 @@ def _find_tokens(call: AppendCall) -> _Tokens:
     fits = (b < batch) & (step >= 0)
 
     first = torch.full_like(b, call.start)
-    if call.kv_lens is not None:  # One more entry, for the tokens that follow the last sequence.
+    if call.kv_lens is not None:  # Pad one length, for tokens after the last sequence.
         first = torch.nn.functional.pad(call.kv_lens, (0, 1))[b].long()
     position = slot = torch.where(fits, first + step, 0)
     fits = fits & (first >= 0) & (first < capacity) & (slot < capacity)
@@ -82,14 +82,14 @@ def _rotate(x: Tensor, position: Tensor, call: AppendCall) -> Tensor:
     position = position.clamp(0, positions - 1)
     cos, sin = (table[position, None].to(x.dtype) for table in (call.rotary_cos, call.rotary_sin))
     axis = -1 if call.rotary_interleaved else -2
-    turning = x[..., : 2 * pairs].unflatten(-1, (pairs, 2) if axis == -1 else (2, pairs))
-    first, second = turning.unbind(axis)
-    turned = torch.stack([first * cos - second * sin, second * cos + first * sin], axis)
-    return torch.cat([turned.flatten(-2), x[..., 2 * pairs :]], -1)
+    paired = x[..., : 2 * pairs].unflatten(-1, (pairs, 2) if axis == -1 else (2, pairs))
+    first, second = paired.unbind(axis)
+    rotated = torch.stack([first * cos - second * sin, second * cos + first * sin], axis)
+    return torch.cat([rotated.flatten(-2), x[..., 2 * pairs :]], -1)
 
 
 def _write(call: AppendCall, tokens: _Tokens) -> None:
-    # Leaving a token out would take a sync. So one that does not fit repeats one that does.
+    # Filtering tokens would force a sync, so a token that does not fit repeats one that does.
     own = torch.arange(tokens.fits.shape[0], device=tokens.fits.device)
     chosen = torch.where(tokens.fits, own, tokens.fits.int().argmax())
     fits, tokens = tokens.fits, _Tokens(*[field[chosen] for field in tokens])
@@ -112,6 +112,6 @@ def _put(cache: Cache, new: Tensor, tokens: _Tokens) -> None:
         if scales is not None and new_scales is not None and encoding.per_token:
             writes.append((scales, new_scales))
     for target, values in writes:
-        # If none fits, all go to one slot and leave it as it was.
+        # If no token fits, they all rewrite one slot with its old contents.
         old, index = target[tokens.outer[:1], tokens.slot[:1]], (tokens.outer, tokens.slot)
         target[index] = torch.where(tokens.fits[:, None, None], values.to(target.dtype), old)

@@ -1,6 +1,6 @@
 """Attention in plain torch, a bounded block of queries at a time.
 
-This gives every option its meaning once. A fall-back supplies only the step for one block.
+This module applies every option, so a fall-back backend only has to attend to one `Block`.
 """
 
 import functools
@@ -14,8 +14,8 @@ from accel._calls.attention import QUANTIZED, AttentionCall, AttentionSpec, Resu
 from accel._quant.kv import Cache, data_of, rearranged
 from .groups import SequenceGroup, device_ranges, masked_groups, sliced_groups
 
-_SCORE_ELEMENTS = 1 << 24  # In a block, unless one query of each sequence has more.
-_DEQUANTISED_ELEMENTS = 1 << 22  # Of K or of V, at a time.
+_SCORE_ELEMENTS = 1 << 24  # Maximum scores per block, unless one query per sequence needs more.
+_DEQUANTISED_ELEMENTS = 1 << 22  # Maximum elements of K, or of V, dequantised at a time.
 
 
 class Block(NamedTuple):
@@ -25,7 +25,7 @@ class Block(NamedTuple):
     """`[sequences, kv_heads, group, queries, dim]`"""
     k: Tensor
     v: Tensor
-    """Like `k`, `[sequences, kv_heads, keys, dim]`."""
+    """`k` and `v` are `[sequences, kv_heads, keys, dim]`."""
     keep: Tensor | None
     addend: Tensor | None
     sinks: Tensor | None
@@ -36,7 +36,7 @@ class Block(NamedTuple):
 
 
 Attend = Callable[[Block], Result]
-"""Returns the output shaped like `q`, and the LSE without its last axis."""
+"""An `Attend` returns the output shaped like `q`, and the LSE shaped like `q[..., 0]`."""
 
 
 def accumulator(dtype: torch.dtype) -> torch.dtype:
@@ -44,7 +44,7 @@ def accumulator(dtype: torch.dtype) -> torch.dtype:
 
 
 def softmax_with_lse(logits: Tensor, axis: int) -> tuple[Tensor, Tensor]:
-    """Where every logit is -inf, gives weights of 0 and an LSE of -inf, with finite derivatives."""
+    """A row of all -inf logits gets weights of 0, an LSE of -inf, and finite derivatives."""
     if logits.shape[axis] == 0:
         return logits, logits.sum(axis) - torch.inf
     row_max = logits.detach().amax(axis, keepdim=True)
@@ -57,7 +57,7 @@ def softmax_with_lse(logits: Tensor, axis: int) -> tuple[Tensor, Tensor]:
 def attend_in_blocks(
     call: AttentionCall, spec: AttentionSpec, attend: Attend, *, on_host: bool
 ) -> Result:
-    """`on_host` says that lengths may be read, which on a GPU would be a sync."""
+    """`on_host` allows reading lengths on the host, which on a GPU would force a sync."""
     if spec.batch == 0 or spec.max_queries == 0 or spec.queries == 0:
         return _without_keys(call, spec)
     groups = sliced_groups(call, spec) if on_host else masked_groups(call, spec)
@@ -82,7 +82,7 @@ def _lse_without_keys(call: AttentionCall, spec: AttentionSpec) -> Tensor:
 
 
 def _without_keys(call: AttentionCall, spec: AttentionSpec) -> Result:
-    # Derived from the inputs, so that a backward pass through an empty batch works.
+    # Derive the zeros from the inputs, so that a backward pass through an empty batch works.
     inputs = [data_of(x) for x in (call.q, call.k, call.v)]
     inputs = [x for x in inputs if x.dtype == spec.dtype]
     terms = call.bias, call.alibi_slopes, call.sinks
@@ -98,7 +98,7 @@ def _join(parts: list[Tensor], axis: int) -> Tensor:
 
 
 def _pad(packed: Tensor, offsets: Tensor, spec: AttentionSpec, filler: Tensor) -> Tensor:
-    """Adds the rows that follow the last sequence."""
+    """Appends `filler` for the packed queries after the last sequence."""
     rest = filler.expand(spec.queries - len(packed), *packed.shape[1:])
     return torch.cat([packed, rest])
 
@@ -125,7 +125,7 @@ def _attend_group(
     outs, lses = [], []
     for chunk in chunks:
         out, lse = _attend_queries(call, spec, group, chunk, attend)
-        if spec.v_encoding is not None and spec.v_encoding.has_shift:  # As dequantising does.
+        if spec.v_encoding is not None and spec.v_encoding.has_shift:  # Saturate like dequantize().
             out = out.clamp(torch.finfo(spec.out_dtype).min, torch.finfo(spec.out_dtype).max)
         outs.append(out.flatten(1, 2).transpose(1, 2).to(spec.out_dtype))
         if call.return_lse and lse is not None:
@@ -136,7 +136,7 @@ def _attend_group(
 def _attend_queries(
     call: AttentionCall, spec: AttentionSpec, group: SequenceGroup, queries: slice, attend: Attend
 ) -> Result:
-    """A quantised cache is dequantised a piece at a time, and `attend` must give the LSE."""
+    """Dequantises a quantised cache piece by piece, so `attend` must return the LSE to merge by."""
     keys, left, right = slice(0, group.k.shape[1]), spec.left, spec.right
     if not isinstance(group.diagonal, Tensor):
         keys, left, right = _trim_to_window(spec, group.diagonal, queries, keys.stop)
@@ -149,14 +149,13 @@ def _attend_queries(
     for first in range(keys.start, max(keys.stop, keys.start + 1), step):
         piece = slice(first, min(first + step, keys.stop))
         block = _block(call, spec, group, queries, piece, (left, right))
-        merged = (
-            attend(block) if merged is None else _union(merged, attend(block._replace(sinks=None)))
-        )
+        part = attend(block if merged is None else block._replace(sinks=None))
+        merged = part if merged is None else _merge(merged, part)
     assert merged is not None
     return merged
 
 
-def _union(*parts: Result) -> Result:
+def _merge(*parts: Result) -> Result:
     weights, lse = softmax_with_lse(torch.stack([x for _, x in parts if x is not None]), 0)
     return (torch.stack([out for out, _ in parts]) * weights[..., None]).sum(0), lse
 
@@ -203,7 +202,7 @@ def _block(
     dtype = accumulator(spec.dtype) if is_widened else spec.dtype
     q = group.q[:, queries].to(dtype).transpose(1, 2).unflatten(1, heads)
     k, v = _heads_first(group.k, keys, dtype), _heads_first(group.v, keys, dtype)
-    if call.batch_invariant:  # The order of a library's sums can depend on alignment.
+    if call.batch_invariant:  # A library's summation order can depend on alignment.
         q, k, v = (x.clone(memory_format=torch.contiguous_format) for x in (q, k, v))
     return Block(
         q=q,
@@ -225,9 +224,8 @@ def _per_sequence(x: int | Tensor) -> int | Tensor:
 
 def _heads_first(cache: Cache, keys: slice, dtype: torch.dtype) -> Tensor:
     piece = rearranged(cache, torch.narrow, 1, keys.start, keys.stop - keys.start)
-    return (piece.to(dtype) if isinstance(piece, Tensor) else piece.dequantize(dtype)).transpose(
-        1, 2
-    )
+    values = piece.to(dtype) if isinstance(piece, Tensor) else piece.dequantize(dtype)
+    return values.transpose(1, 2)
 
 
 def _draft_keep(draft_mask: Tensor, group: SequenceGroup, queries: slice, keys: slice) -> Tensor:
@@ -240,7 +238,7 @@ def _draft_keep(draft_mask: Tensor, group: SequenceGroup, queries: slice, keys: 
 def _trim_to_window(
     spec: AttentionSpec, diagonal: int, queries: slice, keys: int
 ) -> tuple[slice, int | None, int | None]:
-    """The keys that these queries can see, and the sides of the window that still need a mask."""
+    """The keys that `queries` can see, and the sides of the window that still need a mask."""
     first, last = diagonal + queries.start, diagonal + queries.stop - 1
     start = 0 if spec.left is None else min(max(first - spec.left, 0), keys)
     end = keys if spec.right is None else max(min(last + spec.right + 1, keys), start)

@@ -10,7 +10,7 @@ from torch import Tensor
 from accel._calls.attention import RAGGED_FEATURES, AttentionCall, AttentionSpec
 from accel._quant.kv import Cache, rearranged
 
-_CACHE_ELEMENTS = 1 << 26  # In a group, unless one sequence has more.
+_CACHE_ELEMENTS = 1 << 26  # Maximum K and V elements per group, unless one sequence has more.
 
 
 class SequenceGroup(NamedTuple):
@@ -23,13 +23,13 @@ class SequenceGroup(NamedTuple):
     diagonal: int | Tensor
     """The position of the first query among the keys: an int, or one for each sequence."""
     first_draft: int | Tensor
-    """Likewise, the key that the first column of a draft mask stands for."""
+    """The key of a draft mask's first column: an int, or one for each sequence."""
     live: Tensor | None
-    """`[sequences, keys]`, or None if every key is live. The others have been zeroed."""
+    """A `[sequences, keys]` mask, or None if every key is live. Masked K and V are zeroed."""
 
 
 def _batches(spec: AttentionSpec, start: int, end: int, keys: int) -> Iterator[slice]:
-    if torch.compiler.is_compiling():  # A loop would tie the graph to the sizes.
+    if torch.compiler.is_compiling():  # A loop would specialise the graph on the sizes.
         yield slice(start, end)
         return
     elements = keys * spec.kv_heads * (spec.head_dim + spec.value_dim)
@@ -49,10 +49,8 @@ def sliced_groups(call: AttentionCall, spec: AttentionSpec) -> Iterator[Sequence
         slots = slice(row_start + start + first, row_start + start + max(first, end))
 
         for rows in _batches(spec, b, b + count, slots.stop - slots.start):
-            q = _rows(call.q, rows)[:, q_start:q_end]
-            k, v = (
-                rearranged(c, _slice_cache, call.block_table, rows, slots) for c in (call.k, call.v)
-            )
+            q, caches = _rows(call.q, rows)[:, q_start:q_end], (call.k, call.v)
+            k, v = (rearranged(c, _slice_cache, call.block_table, rows, slots) for c in caches)
             draft = length - queries - first
             yield SequenceGroup(rows, q, k, v, start + first, diagonal - first, draft, None)
         b += count
@@ -61,7 +59,7 @@ def sliced_groups(call: AttentionCall, spec: AttentionSpec) -> Iterator[Sequence
 def _runs(
     call: AttentionCall, spec: AttentionSpec
 ) -> Iterator[tuple[tuple[int, int], int, int, int, int]]:
-    """Consecutive sequences alike in their queries, row, start and length, and their number."""
+    """Yields (query range, row start, key start, length, count) per run of alike sequences."""
     if not spec.uses(*RAGGED_FEATURES):
         yield (0, spec.queries), 0, 0, spec.slots, spec.batch
         return
@@ -97,7 +95,7 @@ def _slice_cache(cache: Tensor, table: Tensor | None, rows: slice, slots: slice)
 
 
 def masked_groups(call: AttentionCall, spec: AttentionSpec) -> Iterator[SequenceGroup]:
-    """Leaves the lengths on the device, where they are clamped as the kernel clamps them."""
+    """Keeps the lengths on the device, and clamps them as the Triton kernels do."""
     device = call.q.device
     q_start, queries = device_ranges(call.cu_seqlens_q, spec.queries, spec.batch, device)
     row_start, room = device_ranges(call.cu_seqlens_k, spec.slots, spec.batch, device)
@@ -121,15 +119,11 @@ def masked_groups(call: AttentionCall, spec: AttentionSpec) -> Iterator[Sequence
         if spec.packed_q:
             q = _unpack(call.q, q_start[rows], min(spec.max_queries, spec.queries))
             exists = torch.arange(q.shape[1], device=device) < queries[rows, None]
-            q = torch.where(exists[..., None, None], q, 0)  # A NaN here would reach k's gradient.
-        starts = row_start[rows] if spec.packed_k else None
-        k, v = (
-            rearranged(c, _live_slots, call.block_table, rows, starts, live)
-            for c in (call.k, call.v)
-        )
-        yield SequenceGroup(
-            rows, q, k, v, 0, diagonal[rows], (start + length - queries)[rows], live
-        )
+            q = torch.where(exists[..., None, None], q, 0)  # NaN in padding would reach dK.
+        starts, caches = row_start[rows] if spec.packed_k else None, (call.k, call.v)
+        k, v = (rearranged(c, _live_slots, call.block_table, rows, starts, live) for c in caches)
+        first_draft = (start + length - queries)[rows]
+        yield SequenceGroup(rows, q, k, v, 0, diagonal[rows], first_draft, live)
 
 
 def _live_slots(

@@ -1,4 +1,4 @@
-"""Calls into intel-extension-for-pytorch's CPU kernels. It must have been imported."""
+"""Calls intel-extension-for-pytorch's CPU kernels. The caller must import IPEX first."""
 
 import torch
 from torch import Tensor
@@ -10,7 +10,7 @@ from .blocks import Block
 
 # With some other page sizes, IPEX 2.8 gives wrong results and corrupts the heap.
 _PAGE_SIZES = (16, 32, 64, 128)
-# Measured on AVX2: gathering the pages for SDPA is faster below this, and in 16 bits at any length.
+# On AVX2, gathering pages for SDPA measured faster below this many keys, and always in 16 bits.
 MIN_PAGED_KEYS = 2048
 
 
@@ -39,7 +39,7 @@ def suits_paged_decode(call: AttentionCall, spec: AttentionSpec) -> bool:
 
 
 def paged_decode(call: AttentionCall, spec: AttentionSpec, lens: Tensor, table: Tensor) -> Tensor:
-    """Reads the pages in place. No length may be 0."""
+    """One decode step that reads the pages in place. No length may be 0."""
     q = call.q[:, 0].contiguous()
     k, v = (data_of(cache).transpose(1, 2) for cache in (call.k, call.v))
     out = torch.empty_like(q)

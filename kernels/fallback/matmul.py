@@ -1,4 +1,4 @@
-"""Block-scaled products by torch's own matmul, on a bounded piece of the weights at a time."""
+"""Block-scaled matmul through torch's own, dequantising a bounded piece of weights at a time."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -13,9 +13,9 @@ from .blocks import accumulator
 
 class Dequantizer(NamedTuple):
     decode: Callable[[Tensor, Tensor, str, torch.dtype], Tensor]
-    """From rows of codes and of scales, their format and a dtype, to values."""
+    """Maps (codes, scales, format, dtype) to dequantised rows."""
     elements: int
-    """The most in a piece."""
+    """The maximum weights dequantised at a time."""
 
 
 IN_TORCH = Dequantizer(mx.decode, 1 << 22)
@@ -48,7 +48,7 @@ def multiply(call: MatmulCall, spec: MatmulSpec, dequantizer: Dequantizer) -> Te
 
 
 def has_one_dtype(spec: MatmulSpec) -> bool:
-    """Whether torch can multiply in the operands' own dtype, and round nothing too early."""
+    """Whether torch can multiply in the operands' dtype without rounding anything too early."""
     return spec.out_dtype == spec.dtype and spec.bias_dtype in (None, spec.dtype)
 
 

@@ -1,4 +1,4 @@
-"""Attention written out plainly, in fp32 or better. Every torch transform can go through it."""
+"""Unfused reference attention, in fp32 or fp64. It works under every torch transform."""
 
 import functools
 

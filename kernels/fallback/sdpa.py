@@ -22,9 +22,9 @@ Fused = Callable[[Tensor, Tensor, Tensor, Tensor | None, Block], Result]
 
 # cuDNN takes tens of milliseconds to plan each new shape, and a decode step's shape is always new.
 _WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-# That choice is the whole process's, and two threads could restore each other's for good.
+# sdpa_kernel sets process-wide state. Unlocked, one thread could restore another's choice for good.
 _choosing_backends = threading.RLock()
-# Swallows any score, as finfo.min does, but survives the GPU kernels' change to base 2.
+# A bias that absorbs any score, like finfo.min, but stays finite when GPU kernels scale by log2(e).
 _LOWEST_BIAS = -1e38
 
 
@@ -45,15 +45,15 @@ def _cpu_fused(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, block: Bloc
 
 
 def attend(block: Block) -> Result:
-    """For blocks that need no soft cap, sink or LSE."""
+    """Attends to a block that needs no soft cap, sink or LSE."""
     return _attend(block, _torch_fused)
 
 
 def attend_with_lse(block: Block, fused: Fused = _cpu_fused) -> Result:
-    """For CPU blocks with no soft cap, dropout or gradient, and one head size."""
+    """Attends to a CPU block: no soft cap, dropout or gradient, and one head size for K and V."""
     out, lse = _attend(block, fused)
     if block.sinks is None or lse is None or block.k.shape[2] == 0:
-        return out, lse  # Without keys, the reference has added the sinks.
+        return out, lse  # With no keys, `reference.attend` ran and has already added the sinks.
     logits = torch.stack(torch.broadcast_tensors(lse, block.sinks[..., 0].to(lse.dtype)))
     weights, lse = softmax_with_lse(logits, 0)
     return out * weights[0, ..., None], lse
@@ -76,13 +76,13 @@ def _attend(block: Block, fused: Fused) -> Result:
 
 
 def _fusable(x: Tensor) -> Tensor:
-    """Fused kernels assume adjacent elements, and on a GPU aligned rows, without checking."""
+    """Copies `x` if needed: fused kernels assume a unit last stride, and aligned rows on a GPU."""
     may_pass = x.is_cpu or torch.compiler.is_compiling() or is_aligned(x)
     return x if has_rows(x) and may_pass else x.clone(memory_format=torch.contiguous_format)
 
 
 def has_rows(x: Tensor) -> bool:
-    """Whether the last axis alone has stride 1. Fused kernels lay results out like their inputs."""
+    """Whether only the last axis has stride 1. Fused kernels give outputs their inputs' layout."""
     outer = zip(x.shape[:-1], x.stride()[:-1], strict=True)
     return x.stride(-1) == 1 and all(size == 1 or stride != 1 for size, stride in outer)
 
@@ -92,7 +92,7 @@ def is_aligned(x: Tensor) -> bool:
 
 
 def _mask(block: Block, dtype: torch.dtype) -> tuple[Tensor | None, Tensor | None]:
-    """A folded additive mask, and the rows that see no key, which it leaves open to avoid NaN."""
+    """The additive mask for folded heads, and the rows with no key, left unmasked to avoid NaN."""
     if block.addend is None and block.keep is None:
         return None, None
     mask = block.q.new_zeros((), dtype=dtype)

@@ -9,7 +9,7 @@ from torch import Tensor
 from accel._calls.attention import INPUTS
 from ..attention.arguments import Tiles, named_tuple
 
-# A derivative is a gradient in the backward pass, and a tangent in the forward one.
+# Each d_* tensor is a gradient in the backward kernels, and a tangent in the JVP kernel.
 DERIVATIVES = ("d_q", "d_k", "d_v", "d_out", "d_bias")
 FlashStrides: Any = named_tuple("FlashStrides", (*INPUTS, *DERIVATIVES))
 FlashPointers: Any = named_tuple(
@@ -21,7 +21,7 @@ Extras = Mapping[str, Tensor | None]
 
 class FlashGrid(NamedTuple):
     tiles: Any
-    """For each KV head of a sequence; or if they are packed, of all the sequences."""
+    """Tiles per KV head, in one sequence or, if sequences are packed, in the whole batch."""
     drop_below: Any
     """The probability of dropout, times 2 ** 31."""
     keep_gain: Any
@@ -30,9 +30,9 @@ class FlashGrid(NamedTuple):
 @dataclass(frozen=True)
 class FlashVariant(Tiles):
     has_inner: bool
-    """Whether any tile can go without a mask."""
+    """Whether inner tiles, which need no mask, can exist: see `tiles.Span`."""
     defers_scale: bool
-    """Whether scores are the plain product, whose scale then joins the exponential's own."""
+    """Whether scores stay unscaled, and the softmax scale is folded into the exp2's multiplier."""
     descriptors: bool
     """Whether the loop reads its tiles through tensor descriptors."""
     d_q_vector: int

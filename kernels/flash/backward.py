@@ -1,7 +1,7 @@
 """FlashAttention-2's backward pass, as one kernel for the queries and one for the keys and values.
 
-Each gradient has one writer, so its sum has a fixed order. The price is forming the weights twice.
-With `delta = sum(dO * O) - dLSE` for each row, the scores' gradient is P * (dO V' - delta).
+dQ, dK and dV each have one writer, so their sums have a fixed order, at the price of computing the
+weights P twice. With delta = sum(dO * O) - dLSE per row, dS = P * (dO @ V.T - delta).
 """
 
 from typing import Any
@@ -27,24 +27,15 @@ from ..attention.softmax import LOG2_E, exp
 from ..common.memory import load_heads, load_tile, store_tile
 from .arguments import FlashGrid, FlashPointers, FlashStrides
 from .dropout import dropped
-from .reads import Pair, open_keys, open_rows, read_keys, read_rows
-from .tiles import (
-    Span,
-    find_queries,
-    find_tile,
-    has_edges,
-    keys_of_rows,
-    rows_of_keys,
-    tile_at,
-    walk,
-)
+from .reads import Source, open_keys, open_rows, read_keys, read_rows
+from .tiles import Span, find_queries, find_tile, has_edges, key_span, loop_range, row_span, tile_at
 
 
 @triton.jit
 def _row_terms(
     args: Args, seq: SeqInfo, kv_head: tl.tensor, first: tl.tensor, C: tl.constexpr
 ) -> tl.tensor:
-    """Each row's LSE and delta lie together, in the order of the rows: one copy loads a tile's."""
+    """Addresses of a tile's (LSE, delta) pairs, which are in row order so one copy loads them."""
     token = (outer_of(args, seq) * args.size.kv_heads + kv_head) * args.size.queries + seq.q_start
     within = 2 * tl.arange(0, C.block_m)[:, None] + tl.arange(0, 2)[None, :]
     return args.ptr.row_terms + 2 * (token * C.group + first) + within
@@ -65,9 +56,9 @@ def _differentiate(
     KEYS_FIRST: tl.constexpr,
     C: tl.constexpr,
 ) -> Any:
-    """A tile's weights after dropout, its scores' gradient, and that before the soft cap.
+    """Returns P after dropout, dS, and dS times the soft cap's derivative, for one tile.
 
-    If the scale is deferred, `lse` is in base 2.
+    With `defers_scale`, `lse` is in base 2.
     """
     if not C.defers_scale:
         product *= args.term.scale
@@ -83,7 +74,7 @@ def _differentiate(
 
 
 @triton.jit
-def _sum_over_keys(
+def _sum_d_q(
     args: Args,
     seq: SeqInfo,
     rows: Rows,
@@ -93,13 +84,13 @@ def _sum_over_keys(
     lse: tl.tensor,
     delta: tl.tensor,
     d_q: tl.tensor,
-    source: Pair,
+    source: Source,
     span: Span,
     IS_EDGE: tl.constexpr,
     C: tl.constexpr,
 ) -> tl.tensor:
     ptr, stride = args.ptr, args.stride
-    start, end = walk(span, IS_EDGE)
+    start, end = loop_range(span, IS_EDGE)
     for step in range(start, end, C.block_n):
         first = tile_at(span, step, IS_EDGE)
         keys = first + tl.arange(0, C.block_n)
@@ -127,12 +118,12 @@ def flash_backward_q(
     grid: FlashGrid,
     C: tl.constexpr,
 ) -> None:
-    """It also leaves each row's terms for the other kernel, and adds to the bias's gradient."""
+    """Computes dQ, adds to the bias's gradient, and saves each row's LSE and delta for dK, dV."""
     args = Args(ptr, stride, size, term, grid)
     seq, kv_head, q_tile, is_idle = find_queries(args, C)
     if is_idle:
         return
-    rows, span = tile_rows(seq, kv_head, q_tile, C.block_m, C), keys_of_rows(args, seq, q_tile, C)
+    rows, span = tile_rows(seq, kv_head, q_tile, C.block_m, C), key_span(args, seq, q_tile, C)
 
     source = open_keys(args, seq, kv_head, span.end, C)
     place, row = query_place(seq, rows), lse_offsets(args, seq, rows, C)
@@ -143,7 +134,7 @@ def flash_backward_q(
     if ptr.d_lse is not None:
         delta -= tl.load(ptr.d_lse + row)
     lse = tl.load(ptr.lse + row)
-    lse = tl.where(lse == float("-inf"), float("inf"), lse)  # A row with no key has weights of 0.
+    lse = tl.where(lse == float("-inf"), float("inf"), lse)  # A row with no keys gets P = 0.
     if C.defers_scale:
         lse *= LOG2_E
     terms = tl.join(lse, delta)
@@ -151,18 +142,14 @@ def flash_backward_q(
 
     d_q = tl.full(q.shape, 0.0, tl.float32)
     if C.has_inner:
-        d_q = _sum_over_keys(
-            args, seq, rows, kv_head, q, d_out, lse, delta, d_q, source, span, False, C
-        )
+        d_q = _sum_d_q(args, seq, rows, kv_head, q, d_out, lse, delta, d_q, source, span, False, C)
     if has_edges(span):
-        d_q = _sum_over_keys(
-            args, seq, rows, kv_head, q, d_out, lse, delta, d_q, source, span, True, C
-        )
+        d_q = _sum_d_q(args, seq, rows, kv_head, q, d_out, lse, delta, d_q, source, span, True, C)
     store_tile(ptr.d_q, stride.d_q, place, d_q * term.scale, rows.live, C.d_q_vector, C.k.dim)
 
 
 @triton.jit
-def _sum_over_rows(
+def _sum_d_kv(
     args: Args,
     seq: SeqInfo,
     kv_head: tl.tensor,
@@ -172,13 +159,13 @@ def _sum_over_rows(
     v: tl.tensor,
     d_k: tl.tensor,
     d_v: tl.tensor,
-    source: Pair,
+    source: Source,
     span: Span,
     IS_EDGE: tl.constexpr,
     C: tl.constexpr,
 ) -> Any:
-    """Tiles are keys by rows here, so that each is the first operand of the next product."""
-    start, end = walk(span, IS_EDGE)
+    """Score tiles are [keys, rows] here, so P.T and dS.T feed the next dots with no transpose."""
+    start, end = loop_range(span, IS_EDGE)
     for step in range(start, end, C.rows):
         first = tile_at(span, step, IS_EDGE)
         rows = rows_from(seq, kv_head, first, tl.arange(0, C.block_m), IS_EDGE, C)
@@ -207,7 +194,7 @@ def flash_backward_kv(
     grid: FlashGrid,
     C: tl.constexpr,
 ) -> None:
-    """It writes only the keys that lie in some query's window."""
+    """Computes dK and dV. Keys outside every query's window are left unwritten."""
     args = Args(ptr, stride, size, term, grid)
     b, kv_head, tile = find_tile(args, ptr.cu_seqlens_k, stride.cu_seqlens_k, 1, C.block_n, False)
     seq = load_sequence(args, b)
@@ -216,19 +203,15 @@ def flash_backward_kv(
     if first >= end:
         return
     keys, place = first + tl.arange(0, C.block_n), find_keys(args, seq, kv_head, first, end, C)
-    span = rows_of_keys(args, seq, first, tl.minimum(first + C.block_n, end) - 1, C)
+    span = row_span(args, seq, first, tl.minimum(first + C.block_n, end) - 1, C)
 
     source = open_rows(args, seq, kv_head, C)
     k = load_tile(ptr.k, stride.k, place, C.k.vector, C.k.dim, C.k.block)
     v = load_tile(ptr.v, stride.v, place, C.v.vector, C.v.dim, C.v.block)
     d_k, d_v = tl.full(k.shape, 0.0, tl.float32), tl.full(v.shape, 0.0, tl.float32)
     if C.has_inner:
-        d_k, d_v = _sum_over_rows(
-            args, seq, kv_head, keys, end, k, v, d_k, d_v, source, span, False, C
-        )
+        d_k, d_v = _sum_d_kv(args, seq, kv_head, keys, end, k, v, d_k, d_v, source, span, False, C)
     if has_edges(span):
-        d_k, d_v = _sum_over_rows(
-            args, seq, kv_head, keys, end, k, v, d_k, d_v, source, span, True, C
-        )
+        d_k, d_v = _sum_d_kv(args, seq, kv_head, keys, end, k, v, d_k, d_v, source, span, True, C)
     store_tile(ptr.d_k, stride.d_k, place, d_k * term.scale, keys < end, C.d_k_vector, C.k.dim)
     store_tile(ptr.d_v, stride.d_v, place, d_v, keys < end, C.d_v_vector, C.v.dim)

@@ -1,4 +1,4 @@
-"""FlashAttention-2's forward pass: a program for each tile of query rows, which walks its keys."""
+"""FlashAttention-2's forward pass: one program per tile of query rows, looping over its keys."""
 
 from typing import Any
 
@@ -13,14 +13,14 @@ from ..attention.softmax import LOG2_E, State, empty_state, exp, update_max
 from ..attention.values import begin_codes, end_codes, fold_codes, join_copies, load_values
 from .arguments import FlashGrid, FlashPointers, FlashStrides
 from .dropout import dropped
-from .reads import Pair, open_keys, read_keys
-from .tiles import Span, find_queries, has_edges, keys_of_rows, tile_at, walk
+from .reads import Source, open_keys, read_keys
+from .tiles import Span, find_queries, has_edges, key_span, loop_range, tile_at
 
 
 @triton.jit
 def softmax_step(args: Args, old_max: tl.tensor, scores: tl.tensor, C: tl.constexpr) -> Any:
-    """The new peak, the tile's weights, and the factor that rescales the old sums."""
-    if C.defers_scale:  # Each weight is then one multiply-add and one power of two.
+    """The new row max, the tile's softmax weights, and the factor that rescales the old sums."""
+    if C.defers_scale:  # Each weight then costs one FMA and one exp2.
         row_max, safe_max, rescale = update_max(old_max, tl.max(scores, 1) * args.term.scale)
         gain = args.term.scale * LOG2_E
         return row_max, tl.exp2(scores * gain - (safe_max * LOG2_E)[:, None]), rescale
@@ -37,12 +37,12 @@ def _fold_keys(
     kv_head: tl.tensor,
     q: Queries,
     sums: State,
-    source: Pair,
+    source: Source,
     span: Span,
     IS_EDGE: tl.constexpr,
     C: tl.constexpr,
 ) -> State:
-    start, end = walk(span, IS_EDGE)
+    start, end = loop_range(span, IS_EDGE)
     for step in range(start, end, C.block_n):
         first = tile_at(span, step, IS_EDGE)
         keys = first + tl.arange(0, C.block_n)
@@ -81,7 +81,7 @@ def flash_forward(
     if is_idle:
         return
     rows = tile_rows(seq, kv_head, q_tile, C.block_m, C, C.copies)
-    span = keys_of_rows(args, seq, q_tile, C)
+    span = key_span(args, seq, q_tile, C)
 
     source = open_keys(args, seq, kv_head, span.end, C)
     q = load_queries(args, query_offsets(args, seq, rows, C), kv_head, C)

@@ -1,7 +1,7 @@
-"""Attention and its forward derivative in one pass.
+"""Attention and its forward-mode derivative (JVP) in one pass.
 
 With weights P, the scores' tangent dS and A = P * dS, the output's tangent is
-P dV + A V - sum(A) O, and the LSE's is sum(A). All of these stream as the output does.
+P dV + A V - sum(A) O, and the LSE's is sum(A). Each term is accumulated online, as the output is.
 """
 
 from typing import Any, NamedTuple
@@ -26,7 +26,7 @@ from ..common.memory import load_tile, store_tile
 from .arguments import FlashGrid, FlashPointers, FlashStrides
 from .dropout import dropped
 from .forward import softmax_step
-from .tiles import Span, find_queries, has_edges, keys_of_rows, tile_at, walk
+from .tiles import Span, find_queries, has_edges, key_span, loop_range, tile_at
 
 
 class DualState(NamedTuple):
@@ -51,7 +51,7 @@ def _fold_keys(
     C: tl.constexpr,
 ) -> DualState:
     ptr, stride = args.ptr, args.stride
-    start, end = walk(span, IS_EDGE)
+    start, end = loop_range(span, IS_EDGE)
     for step in range(start, end, C.block_n):
         first = tile_at(span, step, IS_EDGE)
         keys = first + tl.arange(0, C.block_n)
@@ -79,13 +79,12 @@ def _fold_keys(
             d_acc = tl.dot(kept, d_v, d_acc, input_precision="ieee")
         if args.ptr.d_q is not None or args.ptr.d_k is not None:
             d_weights = weights * (d_product * (args.term.scale * cap_slope(args, product)))
-            # Rounded as the product rounds them, so that A V and sum(A) O cancel where they should.
+            # Round A as the dot below does, so that A V and sum(A) O cancel where they should.
             d_row_sum += tl.sum(d_weights.to(v.dtype).to(tl.float32), 1)
             d_kept = dropped(args, seq, rows, keys, d_weights, False).to(v.dtype)
             d_acc = tl.dot(d_kept, v, d_acc, input_precision="ieee")
-        sums = DualState(
-            row_max, sums.row_sum * rescale + tl.sum(weights, 1), acc, d_row_sum, d_acc
-        )
+        row_sum = sums.row_sum * rescale + tl.sum(weights, 1)
+        sums = DualState(row_max, row_sum, acc, d_row_sum, d_acc)
     return sums
 
 
@@ -102,7 +101,7 @@ def flash_jvp(
     seq, kv_head, q_tile, is_idle = find_queries(args, C)
     if is_idle:
         return
-    rows, span = tile_rows(seq, kv_head, q_tile, C.block_m, C), keys_of_rows(args, seq, q_tile, C)
+    rows, span = tile_rows(seq, kv_head, q_tile, C.block_m, C), key_span(args, seq, q_tile, C)
 
     place = query_place(seq, rows)
     q = load_tile(ptr.q, stride.q, place, C.q_vector, C.k.dim, C.k.block)

@@ -1,7 +1,5 @@
 """Lowers a call to a variant of one FlashAttention kernel and its arguments."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -20,12 +18,8 @@ from .backward import flash_backward_kv, flash_backward_q
 from .forward import flash_forward
 from .jvp import flash_jvp
 
-_KERNELS = {
-    "flash_forward": flash_forward,
-    "flash_jvp": flash_jvp,
-    "flash_backward_q": flash_backward_q,
-    "flash_backward_kv": flash_backward_kv,
-}
+_FUNCTIONS = flash_forward, flash_jvp, flash_backward_q, flash_backward_kv
+_KERNELS = {function.fn.__name__: function for function in _FUNCTIONS}
 _HEAD_DERIVATIVES = [name for name in DERIVATIVES if name != "d_bias"]
 _UNSTRIDED = FlashPointers._fields[len(FlashStrides._fields) :]
 _RANKS = RANKS | {"d_bias": RANKS["bias"]}
@@ -33,14 +27,12 @@ _ALIGNMENTS = {"out": 16, "row_terms": 8}
 
 
 def _can_describe(name: str, spec: AttentionSpec, layouts: Layouts, rows: int) -> bool:
-    """Whether the tiles that the kernel's loop reads are aligned boxes of their tensors."""
+    """Whether tensor descriptors can read the loop's tiles: each must be an aligned box."""
     if name == "flash_backward_kv":
-        walked, is_box = ("q", "d_out"), rows % spec.group == 0
+        names, is_box = ("q", "d_out"), rows % spec.group == 0
     else:
-        walked, is_box = ("k", "v"), not spec.page_size
-    return is_box and all(
-        (layout := layouts[x]) and layout.alignment == 16 and layout.strides[1] for x in walked
-    )
+        names, is_box = ("k", "v"), not spec.page_size
+    return is_box and all(layouts[x].alignment == 16 and layouts[x].strides[1] for x in names)
 
 
 class Flash:
@@ -55,30 +47,25 @@ class Flash:
         device: Device,
         config: Config,
     ) -> None:
-        self.config, self._device = config, call.q.device
+        self.config, self._torch_device = config, call.q.device
         tensors = lowering.inputs_of(call) | {name: extras.get(name) for name in DERIVATIVES}
-        layouts = lowering.layouts_of(call, spec)
-        for field in _HEAD_DERIVATIVES:
-            tensor = tensors[field]
-            layouts[field] = None if tensor is None else element_layout(tensor)
+        given = {x: element_layout(t) for x in _HEAD_DERIVATIVES if (t := tensors[x]) is not None}
+        layouts = {**lowering.layouts_of(call, spec), **given}
 
         rows = max(1, config.block_m // row_copies(spec))
         whole = replace(config, block_k=WHOLE_HEAD)
         tiles = lowering.tiles_of(call, spec, layouts, rows, whole, device)
         is_plain = tiles.k.is_plain and tiles.v.is_plain
         vectors: dict[str, Any] = {
-            f"{x}_vector": layouts[x].vector if layouts[x] else 1 for x in _HEAD_DERIVATIVES
+            f"{x}_vector": given[x].vector if x in given else 1 for x in _HEAD_DERIVATIVES
         }
+        changes_scores = spec.uses("softcap", "alibi_slopes", "bias")
+        may_describe = CAN_LEND_SCRATCH and config.has("descriptors") and is_plain
         variant = FlashVariant(
             **vars(tiles) | vectors,
             has_inner=not spec.uses("bias", "draft_mask"),
-            defers_scale=is_plain
-            and spec.scale > 0
-            and not spec.uses("softcap", "alibi_slopes", "bias"),
-            descriptors=CAN_LEND_SCRATCH
-            and config.has("descriptors")
-            and is_plain
-            and _can_describe(name, spec, layouts, rows),
+            defers_scale=is_plain and spec.scale > 0 and not changes_scores,
+            descriptors=may_describe and _can_describe(name, spec, layouts, rows),
         )
 
         if name == "flash_backward_kv":
@@ -92,10 +79,8 @@ class Flash:
 
         operands = operands_of(tensors, layouts, _RANKS, has_wide_strides(tensors))
         for field in _UNSTRIDED:
-            tensor = extras.get(field)
-            operands.pointers[field] = (
-                None if tensor is None else Pointer(tensor.dtype, _ALIGNMENTS.get(field, 0))
-            )
+            tensor, alignment = extras.get(field), _ALIGNMENTS.get(field, 0)
+            operands.pointers[field] = None if tensor is None else Pointer(tensor.dtype, alignment)
         terms = lowering.terms_of(call, spec)
         signature = (
             FlashPointers(**operands.pointers),
@@ -115,9 +100,9 @@ class Flash:
         )
 
     def bind(self) -> Callable[[AttentionCall, Extras], None]:
-        """The call path. It keeps no reference to any of the caller's tensors."""
-        launch = self.kernel.bind(self._device, self.programs, *self._scalars)
-        runtime, fields = Runtime(self._device), (*DERIVATIVES, *_UNSTRIDED)
+        """The function to run on each call. It holds no reference to the caller's tensors."""
+        launch = self.kernel.bind(self._torch_device, self.programs, *self._scalars)
+        runtime, fields = Runtime(self._torch_device), (*DERIVATIVES, *_UNSTRIDED)
 
         def run(call: AttentionCall, extras: Extras) -> None:
             launch(runtime.current_stream(), (*call.tensors, *map(extras.get, fields)))

@@ -1,7 +1,7 @@
 """How the FlashAttention loops read their tiles: through pointers, or through descriptors.
 
-A descriptor hands the addressing to a copy engine, which frees registers and issue slots. It ends
-where the sequence does, so what lies beyond is read as zeros.
+A tensor descriptor hands the addressing to a copy engine (TMA), which frees registers and issue
+slots. Each descriptor ends with its sequence, so tokens past the end read as zeros.
 """
 
 from typing import Any, NamedTuple
@@ -14,11 +14,11 @@ from ..attention.arguments import Args
 from ..common.memory import Place, load_tile, offset, token_offsets
 
 
-class Pair(NamedTuple):
-    """Descriptors, or else base pointers, of tensors with K's head size and with V's."""
+class Source(NamedTuple):
+    """Descriptors or base pointers of the two tensors that a loop reads: K and V, or Q and dO."""
 
-    k: Any
-    v: Any
+    qk: Any
+    vo: Any
 
 
 @triton.jit
@@ -46,55 +46,44 @@ def _describe(
 @triton.jit
 def open_keys(
     args: Args, seq: SeqInfo, kv_head: tl.tensor, end: tl.tensor, C: tl.constexpr
-) -> Pair:
-    """K and V."""
+) -> Source:
     k, v = args.ptr.k, args.ptr.v
     if C.descriptors:
         first = Place(seq.number, seq.row_start + seq.k_start, kv_head)
         k = _describe(k, args.stride.k, first, end, 1, C.block_n, C.k.vector, C.k.dim, C.k.block)
         v = _describe(v, args.stride.v, first, end, 1, C.block_n, C.v.vector, C.v.dim, C.v.block)
-    return Pair(k, v)
+    return Source(k, v)
 
 
 @triton.jit
-def read_keys(args: Args, source: Pair, first: tl.tensor, place: Place, C: tl.constexpr) -> Any:
+def read_keys(args: Args, source: Source, first: tl.tensor, place: Place, C: tl.constexpr) -> Any:
     if C.descriptors:
-        return source.k.load([first, 0]), source.v.load([first, 0])
+        return source.qk.load([first, 0]), source.vo.load([first, 0])
     else:
-        k = load_tile(source.k, args.stride.k, place, C.k.vector, C.k.dim, C.k.block)
-        return k, load_tile(source.v, args.stride.v, place, C.v.vector, C.v.dim, C.v.block)
+        k = load_tile(source.qk, args.stride.k, place, C.k.vector, C.k.dim, C.k.block)
+        return k, load_tile(source.vo, args.stride.v, place, C.v.vector, C.v.dim, C.v.block)
 
 
 @triton.jit
-def open_rows(args: Args, seq: SeqInfo, kv_head: tl.tensor, C: tl.constexpr) -> Pair:
-    """Q and the output's gradient."""
+def open_rows(args: Args, seq: SeqInfo, kv_head: tl.tensor, C: tl.constexpr) -> Source:
     q, d_out, stride = args.ptr.q, args.ptr.d_out, args.stride
     if C.descriptors:
-        first = Place(seq.number, seq.q_start, kv_head * C.group)
-        q = _describe(
-            q, stride.q, first, seq.q_len, C.group, C.rows, C.q_vector, C.k.dim, C.k.block
-        )
+        first, q_len = Place(seq.number, seq.q_start, kv_head * C.group), seq.q_len
+        q = _describe(q, stride.q, first, q_len, C.group, C.rows, C.q_vector, C.k.dim, C.k.block)
         d_out = _describe(
-            d_out,
-            stride.d_out,
-            first,
-            seq.q_len,
-            C.group,
-            C.rows,
-            C.d_out_vector,
-            C.v.dim,
-            C.v.block,
+            d_out, stride.d_out, first, q_len, C.group, C.rows, C.d_out_vector, C.v.dim, C.v.block
         )
-    return Pair(q, d_out)
+    return Source(q, d_out)
 
 
 @triton.jit
-def read_rows(args: Args, source: Pair, first: tl.tensor, place: Place, C: tl.constexpr) -> Any:
+def read_rows(args: Args, source: Source, first: tl.tensor, place: Place, C: tl.constexpr) -> Any:
     if not C.descriptors:
-        q = load_tile(source.k, args.stride.q, place, C.q_vector, C.k.dim, C.k.block)
-        return q, load_tile(source.v, args.stride.d_out, place, C.d_out_vector, C.v.dim, C.v.block)
+        q = load_tile(source.qk, args.stride.q, place, C.q_vector, C.k.dim, C.k.block)
+        return q, load_tile(source.vo, args.stride.d_out, place, C.d_out_vector, C.v.dim, C.v.block)
     elif C.group == 1:
-        return source.k.load([first, 0]), source.v.load([first, 0])
+        return source.qk.load([first, 0]), source.vo.load([first, 0])
     else:
-        q, d_out = source.k.load([first // C.group, 0, 0]), source.v.load([first // C.group, 0, 0])
+        query = first // C.group
+        q, d_out = source.qk.load([query, 0, 0]), source.vo.load([query, 0, 0])
         return tl.reshape(q, [C.rows, C.k.block]), tl.reshape(d_out, [C.rows, C.v.block])

@@ -1,4 +1,4 @@
-"""Which tile a FlashAttention program has, and which tiles of the other side it walks."""
+"""Maps a FlashAttention program to its tile, and to the key or query tiles that it loops over."""
 
 from typing import Any, NamedTuple
 
@@ -29,13 +29,13 @@ def find_tile(
     SIZE: tl.constexpr,
     LAST_FIRST: tl.constexpr,
 ) -> Any:
-    """The sequence, KV head and tile. Neighbouring programs share a head, and so its keys."""
+    """This program's sequence, KV head and tile. Neighbours share a head, and so read its keys."""
     outer, tile = tl.program_id(0) // args.grid.tiles, tl.program_id(0) % args.grid.tiles
     b, kv_head = outer // args.size.kv_heads, outer % args.size.kv_heads
-    if LAST_FIRST:  # Under a causal mask, those have the most work.
+    if LAST_FIRST:  # Under a causal mask, the last tiles have the most work.
         tile = args.grid.tiles - 1 - tile
     if offsets is not None:
-        # Packed sequence b starts at tile `offsets[b] * PER_TOKEN // SIZE + b`, which leaves room.
+        # Sequence b starts at tile `offsets[b] * PER_TOKEN // SIZE + b`: + b allows partial tiles.
         first, width = 0, args.size.batch + 1
         while width > 1:
             middle = b + width // 2
@@ -50,7 +50,7 @@ def find_tile(
 
 @triton.jit
 def find_queries(args: Args, C: tl.constexpr) -> Any:
-    """For a program with a tile of rows: its sequence, KV head and tile, and whether it is idle."""
+    """This program's sequence, KV head and query tile, and whether the tile is past the end."""
     b, kv_head, q_tile = find_tile(
         args, args.ptr.cu_seqlens_q, args.stride.cu_seqlens_q, C.group, C.rows, True
     )
@@ -62,19 +62,17 @@ def find_queries(args: Args, C: tl.constexpr) -> Any:
 def _span(
     start: tl.tensor, low: tl.tensor, high: tl.tensor, end: tl.tensor, STEP: tl.constexpr
 ) -> Span:
-    """The tiles that lie between `low` and `high` are the inner ones."""
+    """The span from `start` to `end`, whose inner tiles lie wholly between `low` and `high`."""
     inner_start = start + tl.cdiv(tl.maximum(low - start, 0), STEP) * STEP
     inner_end = start + tl.maximum(high - start, 0) // STEP * STEP
     has_inner = inner_start < inner_end
-    inner_start, inner_end = (
-        tl.where(has_inner, inner_start, start),
-        tl.where(has_inner, inner_end, start),
-    )
+    inner_start = tl.where(has_inner, inner_start, start)
+    inner_end = tl.where(has_inner, inner_end, start)
     return Span(start, inner_start, inner_end, end)
 
 
 @triton.jit
-def keys_of_rows(args: Args, seq: SeqInfo, q_tile: tl.tensor, C: tl.constexpr) -> Span:
+def key_span(args: Args, seq: SeqInfo, q_tile: tl.tensor, C: tl.constexpr) -> Span:
     first_query = q_tile * C.rows // C.group
     last_query = tl.minimum((q_tile * C.rows + C.rows - 1) // C.group, seq.q_len - 1)
     start, end = visible_keys(args, seq, first_query, last_query)
@@ -83,10 +81,10 @@ def keys_of_rows(args: Args, seq: SeqInfo, q_tile: tl.tensor, C: tl.constexpr) -
 
 
 @triton.jit
-def rows_of_keys(
+def row_span(
     args: Args, seq: SeqInfo, first_key: tl.tensor, last_key: tl.tensor, C: tl.constexpr
 ) -> Span:
-    """In rows, which are (query, head) pairs, from a whole tile of them."""
+    """The rows, or (query, head) pairs, that see a tile of keys. Starts on a tile boundary."""
     start, end = _rows_that_see(args, seq, first_key, last_key, C)
     low, high = _rows_that_see(args, seq, last_key, first_key, C)
     start = start // C.rows * C.rows
@@ -104,13 +102,13 @@ def _rows_that_see(
 
 @triton.jit
 def has_edges(span: Span) -> tl.tensor:
-    """Worth asking, as even a loop with no steps fills its pipeline's buffers."""
+    """Callers skip an empty edge loop, as even a loop with no steps fills its pipeline buffers."""
     return span.end - span.start > span.inner_end - span.inner_start
 
 
 @triton.jit
-def walk(span: Span, IS_EDGE: tl.constexpr) -> Any:
-    """The bounds of a loop. That over the edges counts as if the inner tiles were not there."""
+def loop_range(span: Span, IS_EDGE: tl.constexpr) -> Any:
+    """The bounds of the inner or the edge loop. Edge steps omit inner tiles: see `tile_at`."""
     if IS_EDGE:
         return span.start, span.end - (span.inner_end - span.inner_start)
     else:

@@ -37,16 +37,16 @@ class MatmulVariant:
     x: Side
     w: Side
     dtype: Any
-    """That of the operands."""
+    """The dtype of the dot product's operands."""
     block_m: int
     block_n: int
     block_k: int
     n_unit: int
     k_unit: int
-    """Powers of two that divide N and K."""
+    """`n_unit` and `k_unit` are powers of two that divide N and K, which proves rows aligned."""
     dot_scaled: bool = False
     weights_first: bool = False
-    """Whether tiles are N by M, as where only the first operand may be in registers."""
+    """Whether to compute w @ x.T, for GPUs that take only the first operand from registers."""
     overlap_launch: bool = False
 
 
@@ -86,7 +86,7 @@ def _add_product(
 
 @triton.jit
 def _store(
-    total: tl.tensor,
+    result: tl.tensor,
     ptr: MatmulPointers,
     size: MatmulSizes,
     m: tl.tensor,
@@ -96,14 +96,14 @@ def _store(
     units = size.n // C.n_unit
     is_column = (n < units * C.n_unit)[None, :]
     if ptr.bias is not None:
-        total += tl.load(ptr.bias + n[None, :], is_column).to(tl.float32)
+        result += tl.load(ptr.bias + n[None, :], is_column).to(tl.float32)
     address = ptr.out + (offset(m, units) * C.n_unit)[:, None] + n[None, :]
-    tl.store(address, total, (m < size.m)[:, None] & is_column)
+    tl.store(address, result, (m < size.m)[:, None] & is_column)
 
 
 @triton.jit
 def scaled_matmul(ptr: MatmulPointers, size: MatmulSizes, C: tl.constexpr) -> None:
-    """The splits of a tile take turns along K, and so together read long runs of each row."""
+    """A tile's splits interleave along K, so together they read long runs of each row."""
     tile, split = tl.program_id(0) // size.splits, tl.program_id(0) % size.splits
     m_tiles = tl.cdiv(size.m, C.block_m)
     m = tile % m_tiles * C.block_m + tl.arange(0, C.block_m)
@@ -116,26 +116,26 @@ def scaled_matmul(ptr: MatmulPointers, size: MatmulSizes, C: tl.constexpr) -> No
         acc = acc.T
     for step in range(split, tl.cdiv(size.k, C.block_k), size.splits):
         acc = _add_product(acc, ptr, size, m, tl.minimum(n, size.n - 1), step * C.block_k, C)
-    total = acc.T if C.weights_first else acc
+    result = acc.T if C.weights_first else acc
 
     if size.splits == 1:
-        _store(total, ptr, size, m, n, C)
+        _store(result, ptr, size, m, n, C)
     else:
         AREA: tl.constexpr = C.block_m * C.block_n
         within = tl.arange(0, C.block_m)[:, None] * C.block_n + tl.arange(0, C.block_n)[None, :]
         partials, live = ptr.partials + tile * size.splits * AREA + within, (m < size.m)[:, None]
-        tl.store(partials + split * AREA, total, live)
+        tl.store(partials + split * AREA, result, live)
         if arrives_last(ptr.arrivals + tile, size.splits):
-            # In a fixed order, whichever split is last.
-            whole = tl.full([C.block_m, C.block_n], 0.0, tl.float32)
+            # Sum in a fixed order, so the result does not depend on which split arrives last.
+            merged = tl.full([C.block_m, C.block_n], 0.0, tl.float32)
             for other in tl.range(size.splits, loop_unroll_factor=4):
-                whole += tl.load(partials + other * AREA, live, other=0.0)
-            _store(whole, ptr, size, m, n, C)
+                merged += tl.load(partials + other * AREA, live, other=0.0)
+            _store(merged, ptr, size, m, n, C)
 
 
 @triton.jit
 def dequantize_rows(ptr: MatmulPointers, size: MatmulSizes, C: tl.constexpr) -> None:
-    """Writes the weights' values, `[n, k]`."""
+    """Writes the dequantised weights, `[n, k]`."""
     W: tl.constexpr = C.w
     k_tiles = tl.cdiv(size.k, C.block_k)
     n = tl.program_id(0) // k_tiles * C.block_n + tl.arange(0, C.block_n)

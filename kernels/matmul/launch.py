@@ -1,6 +1,4 @@
-"""Lowers a block-scaled product to a variant of its kernels and their arguments."""
-
-from __future__ import annotations
+"""Lowers a block-scaled matmul to a variant of its kernels and their arguments."""
 
 import math
 from collections.abc import Callable
@@ -28,13 +26,13 @@ from .tiles import Side
 _TRITON_DTYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
 _SIZE_TYPES = MatmulSizes("i32", "i32", "i32", "i32")
 _BYTES = Pointer(torch.uint8, 16)
-_K_UNIT, _N_UNIT = 512, 16  # Larger multiples would align nothing more.
-_FEWEST_STEPS = 4  # In a split: enough to fill its pipeline.
-_ROWS_AT_ONCE, _COLUMNS_AT_ONCE = 8, 512  # When dequantising.
+_K_UNIT, _N_UNIT = 512, 16  # Larger divisors of K and N would not improve alignment.
+_FEWEST_STEPS = 4  # K steps per split: enough to fill the pipeline.
+_ROWS_AT_ONCE, _COLUMNS_AT_ONCE = 8, 512  # The tile of `dequantize_rows`.
 
 
 def _side(format: str, dtype: torch.dtype, device: Device, is_raw: bool) -> tuple[Side, Pointer]:
-    """`is_raw` leaves the bytes as they are, for `tl.dot_scaled`."""
+    """How to load one block-scaled operand. `is_raw` leaves it undecoded, for `tl.dot_scaled`."""
     codes = MX_FORMATS[format]
     name = FORMATS[codes].float_name
     if is_raw:
@@ -43,20 +41,22 @@ def _side(format: str, dtype: torch.dtype, device: Device, is_raw: bool) -> tupl
         return Side(FORMATS[codes].per_byte, name, ptx=ptx), _BYTES
     words = Layout(torch.uint16, (), 8)
     stored = storage.describe_cache(1, Encoding(codes, E8M0), words, None, torch.float32, device)
-    # The unit cannot join a scale, which may be as large as fp32 allows.
-    decoders = tuple(replace(d, lift=d.lift * d.unit, unit=1.0) for d in stored.decoders)
-    return Side(stored.planes, name, replace(stored, decoders=decoders)), Pointer(torch.uint16, 16)
+    # Multiply the codes by `unit`, not the scale, which may already be at fp32's limit.
+    decoders = [replace(d, multiplier=d.multiplier * d.unit, unit=1.0) for d in stored.decoders]
+    stored = replace(stored, decoders=tuple(decoders))
+    return Side(stored.planes, name, stored), Pointer(torch.uint16, 16)
 
 
 class Matmul:
-    """The kernel and grid for every product with this `spec`."""
+    """The kernel and grid for every matmul with this `spec`."""
 
     def __init__(self, spec: MatmulSpec, device: Device, config: Config) -> None:
-        config = replace(config, block_k=min(config.block_k, _K_UNIT))  # A row need not give it.
+        # A table row may omit `block_k`, and its default is too large here.
+        config = replace(config, block_k=min(config.block_k, _K_UNIT))
         self.config, self._spec = config, spec
         dtype = spec.dtype
-        if spec.x_format is not None and env.interpreting():  # It miscomputes bfloat16.
-            dtype = torch.float32
+        if spec.x_format is not None and env.interpreting():
+            dtype = torch.float32  # Triton's interpreter miscomputes bfloat16.
         is_raw = config.has("dot_scaled") and spec.x_format is not None
         w, w_pointer = _side(spec.w_format, dtype, device, is_raw)
         if spec.x_format is None:
@@ -91,7 +91,7 @@ class Matmul:
         self.splits = max(1, min(wanted, most))
 
     def bind(self, device: torch.device) -> Callable[[MatmulCall], Tensor]:
-        """The call path. It keeps no reference to any of the caller's tensors."""
+        """The function to run on each call. It holds no reference to the caller's tensors."""
         spec, programs, runtime = self._spec, self._tiles * self.splits, Runtime(device)
         sizes = MatmulSizes(spec.m, spec.n, spec.k, self.splits)
         launch = self.kernel.bind(device, programs, sizes, self._variant)
@@ -110,23 +110,22 @@ class Matmul:
 
 
 class Dequantize:
-    """The kernel for rows of `k` elements."""
+    """The kernel that dequantises rows of `k` elements."""
 
     def __init__(self, format: str, k: int, dtype: torch.dtype, device: Device) -> None:
         self._k, self._dtype = k, dtype
         w, w_pointer = _side(format, dtype, device, is_raw=False)
         tile = 1, _ROWS_AT_ONCE, _COLUMNS_AT_ONCE
         self._variant = MatmulVariant(w, w, None, *tile, n_unit=1, k_unit=math.gcd(k, _K_UNIT))
-        pointers = MatmulPointers(
-            None, None, w_pointer, _BYTES, None, Pointer(dtype, 16), None, None
-        )
+        out = Pointer(dtype, 16)
+        pointers = MatmulPointers(None, None, w_pointer, _BYTES, None, out, None, None)
         signature = pointers, _SIZE_TYPES, Constant(self._variant)
         self.kernel = Kernel(dequantize_rows, signature, (("num_warps", 4), ("num_stages", 1)))
 
     def bind(self, device: torch.device) -> Callable[[Tensor, Tensor], Tensor]:
-        """From rows of codes and of scales to their values."""
+        """A function from rows of codes and of scales to their dequantised values."""
         runtime, k, dtype = Runtime(device), self._k, self._dtype
-        self.kernel.bind(device, 1)  # Loads it now. The number of rows comes with each call.
+        self.kernel.bind(device, 1)  # Load the binary now. Each call rebinds for its own rows.
 
         def run(data: Tensor, scales: Tensor) -> Tensor:
             data, scales, rows = packed(data), packed(scales), len(data)

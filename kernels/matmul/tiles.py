@@ -1,4 +1,4 @@
-"""A tile of a block-scaled matrix, as its codes and scales or as the values that they stand for."""
+"""Loads a tile of a block-scaled matrix, as raw codes and scales or dequantised."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -16,15 +16,15 @@ _BLOCK = tl.constexpr(MX_BLOCK)
 
 @dataclass(frozen=True)
 class Side:
-    """How one factor of a product is stored. Its rows run along K."""
+    """How one operand of a matmul is stored. Its rows run along K."""
 
     per_word: int
-    """The elements in a word, which is what its pointer points to."""
+    """Elements per word. A word is the element type of the operand's pointer."""
     format: str | None = None
-    """As `tl.dot_scaled` names it."""
+    """The format's name in `tl.dot_scaled`."""
     codes: Storage | None = None
     ptx: str | None = None
-    """If given, makes a byte's two bf16 values from it and its scale."""
+    """PTX that turns a byte and its scale into two bf16 values, in place of `codes`."""
 
 
 @triton.jit
@@ -32,17 +32,18 @@ def load_columns(
     base: tl.tensor,
     row: tl.tensor,
     first: tl.tensor,
-    depth: tl.tensor,
-    PER_ITEM: tl.constexpr,
+    size_k: tl.tensor,
+    PER_WORD: tl.constexpr,
     C: tl.constexpr,
     live: tl.tensor = None,
 ) -> tl.tensor:
-    """The items that cover `block_k` elements from `first`, padded with zeros past `depth`."""
-    column = first // PER_ITEM + tl.arange(0, C.block_k // PER_ITEM)[None, :]
-    units: tl.constexpr = C.k_unit // PER_ITEM  # Said so, it shows that every row is aligned.
-    address = base + (offset(row, depth // C.k_unit) * units)[:, None] + column
+    """Loads the words that cover `block_k` elements from `first`, with zeros past `size_k`."""
+    column = first // PER_WORD + tl.arange(0, C.block_k // PER_WORD)[None, :]
+    # Multiplying by a constant lets the compiler prove that each row is aligned.
+    units: tl.constexpr = C.k_unit // PER_WORD
+    address = base + (offset(row, size_k // C.k_unit) * units)[:, None] + column
     if C.k_unit % C.block_k != 0:
-        inside = column < depth // C.k_unit * units
+        inside = column < size_k // C.k_unit * units
         live = inside if live is None else live & inside
     return tl.load(address) if live is None else tl.load(address, live, other=0)
 
@@ -59,16 +60,16 @@ def load_dequantized(
     scales: tl.tensor,
     row: tl.tensor,
     first: tl.tensor,
-    depth: tl.tensor,
+    size_k: tl.tensor,
     DTYPE: tl.constexpr,
     S: tl.constexpr,
     C: tl.constexpr,
 ) -> Any:
-    """Each is its code times its scale, rounded once."""
-    words = load_columns(data, row, first, depth, S.per_word, C)
-    byte = load_columns(scales, row, first, depth, _BLOCK, C).to(tl.uint32)
+    """Loads a tile as code * scale, rounded once to `DTYPE`."""
+    words = load_columns(data, row, first, size_k, S.per_word, C)
+    byte = load_columns(scales, row, first, size_k, _BLOCK, C).to(tl.uint32)
     if S.ptx is not None:
-        # The scale as a bf16 in both halves of a word. Byte 0 is a subnormal.
+        # Put the scale, as a bf16, in both halves of a uint32. Byte 0 is a bf16 subnormal.
         scale = _for_each_word(tl.maximum(byte * 0x800080, 0x400040), _BLOCK // S.per_word)
         pairs = tl.inline_asm_elementwise(
             S.ptx, "=r,=r,=r,=r,r,r,r,r,r", [words, scale], tl.uint32, is_pure=True, pack=4

@@ -1,8 +1,8 @@
-"""From quantised codes to exact fp16 operands, with bit operations and no conversion.
+"""Decodes quantised codes to exact fp16 operands, with bit operations instead of conversions.
 
-A cache is loaded as 16-bit words, which reach the matrix units as a plain cache's elements do.
-*Plane* p is the p-th code of every word, and so every `planes`-th element of a head. Each plane has
-a product of its own, so nothing is shuffled in the loop.
+A cache is loaded as 16-bit words, which reach the matrix units in the same layout as fp16 elements.
+*Plane* p is the p-th code of every word, so elements p, p + planes, ... of a head. Each plane gets
+its own dot product, so the loop shuffles nothing.
 """
 
 from typing import Any
@@ -24,10 +24,10 @@ def _decode(words: tl.tensor, D: tl.constexpr) -> tl.tensor:
     if D.nan == 0x8000:
         x = tl.where(x.to(tl.uint16, bitcast=True) == 0x8000, float("nan"), x)
     elif D.nan:
-        x += (x * 36864.0) * 0.0  # Only the NaN codes, now 1.875, overflow.
+        x += (x * 36864.0) * 0.0  # Only NaN codes, which decode to +-1.875, overflow: inf * 0.
     if D.zero != 0:
         x -= D.zero
-    return x if D.lift == 1 else x * D.lift
+    return x if D.multiplier == 1 else x * D.multiplier
 
 
 @triton.jit
@@ -37,7 +37,7 @@ def _moved(words: tl.tensor, DISTANCE: tl.constexpr, MASK: tl.constexpr) -> tl.t
 
 @triton.jit
 def operand(words: tl.tensor, PLANE: tl.constexpr, S: tl.constexpr) -> tl.tensor:
-    """A plane of codes, divided by its decoder's unit. A plain cache's words are unchanged."""
+    """Decodes one plane to value / `Decoder.unit`. An unquantised cache's words pass through."""
     if S.is_plain:
         return words
     else:
@@ -74,7 +74,7 @@ def join_planes(planes: tl.tuple) -> tl.tensor:
 @triton.jit
 def from_e8m0(byte: tl.tensor) -> tl.tensor:
     power = as_fp32(tl.maximum(byte << 23, 1 << 22))
-    return power * 0.0 + power  # Byte 255 gave infinity, and means NaN.
+    return power * 0.0 + power  # Byte 255 means NaN but decodes to inf, and inf * 0 is NaN.
 
 
 @triton.jit

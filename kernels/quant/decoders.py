@@ -1,4 +1,4 @@
-"""The bit moves that turn a code into an exact fp16, as data for `codes.operand` and as PTX."""
+"""The bit moves that turn a code into an exact fp16, as data for `decode.operand` and as PTX."""
 
 from dataclasses import dataclass
 
@@ -10,24 +10,24 @@ _FP16_BIAS = 15
 
 @dataclass(frozen=True)
 class Decoder:
-    """From a word to one of its codes, as an fp16. The steps are in this order."""
+    """The steps, in order, that extract one code from a word as an fp16."""
 
     moves: tuple[tuple[int, int], ...] = ()
-    """For each field of the code, how far left it moves, and its mask there."""
+    """(left shift, mask after the shift) for each bit field of the code."""
     flip: int = 0
     ptx: str | None = None
-    """Does those two steps for two words at once."""
+    """PTX that does the moves and the XOR with `flip`, for two words at once."""
     nan: int = 0
-    """What those steps make of the NaN code, if that is not a NaN."""
+    """The fp16 bits that the NaN code has by now, if they are not a NaN."""
     zero: float = 0.0
-    lift: float = 1.0
-    """A factor that clears the subnormals, for matrix units that may flush them."""
+    multiplier: float = 1.0
+    """A factor that makes subnormals normal, for matrix units that may flush them to zero."""
     unit: float = 1.0
-    """The value of a code that comes out as 1."""
+    """A code's true value is the decoded fp16 times `unit`."""
 
 
 def decoder(name: str, plane: int, device: Device) -> Decoder:
-    """For the code at position `plane` of a word."""
+    """The decoder for the code at position `plane` of a word."""
     format, can = FORMATS[name], capabilities(device)
     lowest = plane * format.bits
     if name == "fp8" and can.has_ptx and can.fp8:
@@ -38,28 +38,28 @@ def decoder(name: str, plane: int, device: Device) -> Decoder:
     moves: tuple[tuple[int, int], ...]
     flip, zero, unit = 0, 0.0, 1.0
     if name == "int4":
-        # A nibble among zeros is a subnormal. A byte's high one can stay where it is.
+        # A masked nibble is an fp16 subnormal. A high nibble stays put: `unit` absorbs the 16.
         moves, unit = ((-(lowest & 8), 0xF << (lowest & 4)),), 2.0 ** (24 - (lowest & 4))
     elif name == "int8":
-        # So is a byte. With its sign flipped, it counts from -128.
+        # A masked byte is an fp16 subnormal. Flipping its sign bit gives code + 128.
         moves, flip, zero, unit = ((-lowest, 0xFF),), 0x80, 128 * 2.0**-24, 2.0**24
     elif name == "fp8_e5m2":
         moves = ((8 - lowest, 0xFF00),)
     else:
-        # The sign moves to fp16's, and the exponent to the low end of fp16's.
+        # Move the sign to fp16's sign bit, and the exponent to the low bits of fp16's exponent.
         place, magnitude = 10 - format.mantissa, (1 << format.bits - 1) - 1
         moves = (16 - format.bits - lowest, 0x8000), (place - lowest, magnitude << place)
         unit = 2.0 ** (_FP16_BIAS - format.bias)
-    lift = 1.0 if can.keeps_subnormals else min(unit, 2.0**15)
+    multiplier = 1.0 if can.keeps_subnormals else min(unit, 2.0**15)
     ptx = None
     if can.has_ptx:
         ptx = _int8_ptx(plane) if name == "int8" else _moves_ptx(moves)
     nan = {"fp8": 0x3F80, "fp8_e4m3fnuz": 0x8000}.get(name, 0)
-    return Decoder(moves, flip, ptx, nan, zero, lift, unit / lift)
+    return Decoder(moves, flip, ptx, nan, zero, multiplier, unit / multiplier)
 
 
 def _moves_ptx(moves: tuple[tuple[int, int], ...]) -> str:
-    """Left to itself, LLVM unpacks each word from its register, which takes three times as long."""
+    """Without this PTX, LLVM unpacks each word from its register, and takes three times as long."""
     steps = ["mov.b32 bits, 0;"]
     for distance, mask in moves:
         steps += [
@@ -71,15 +71,15 @@ def _moves_ptx(moves: tuple[tuple[int, int], ...]) -> str:
 
 
 def _int8_ptx(plane: int) -> str:
-    """Both planes share the flip of the signs, and one permutation does the rest."""
+    """One XOR, which both planes share, flips the sign bits. One `prmt` then selects the bytes."""
     select = 0x4341 if plane else 0x4240
     return f"{{ .reg .b32 t; xor.b32 t, $1, 0x80808080; prmt.b32 $0, t, 0, {select}; }}"
 
 
 def scaled_bf16_ptx(name: str, device: Device) -> str | None:
-    """PTX that turns four bytes into four pairs of scaled bf16 values, if the format has any.
+    """PTX that turns four bytes into four pairs of scaled bf16 values, or None if unsupported.
 
-    Each byte comes with its bf16 scale in both halves of a word.
+    Each byte's bf16 scale is passed in both halves of a 32-bit register.
     """
     if name != "mxfp4" or not capabilities(device).has_ptx:
         return None
@@ -89,11 +89,11 @@ def scaled_bf16_ptx(name: str, device: Device) -> str | None:
     ]
     for byte in range(4):
         steps += [
-            # Each half gets a nibble. A selector of 8 copies a clear sign bit, and so gives zeros.
+            # Put a nibble in each 16-bit half. Selector 8 replicates a clear sign bit: a zero byte.
             f"prmt.b32 pair, low, high, {0x8480 + byte * 0x101};",
-            # One product puts the sign at the top, and the magnitude at the foot of the exponent.
+            # One multiply moves the sign to bit 15, and the magnitude to the exponent's low end.
             "mul.lo.u32 pair, pair, 0x1040; and.b32 pair, pair, 0x81C081C0;",
-            f"fma.rn.bf16x2 scale, ${5 + byte}, zero, ${5 + byte};",  # Infinity stood for NaN.
+            f"fma.rn.bf16x2 scale, ${5 + byte}, zero, ${5 + byte};",  # An inf scale becomes NaN.
             f"fma.rn.bf16x2 pair, pair, lift, zero; fma.rn.bf16x2 ${byte}, pair, scale, zero;",
         ]
     return f"{{ .reg .b32 low, high, pair, scale, lift, zero; {' '.join(steps)} }}"

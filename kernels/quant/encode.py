@@ -1,6 +1,6 @@
-"""From fp32 to codes and scales, with the same bits as `accel._quant.codec` on every card.
+"""Quantises fp32 to codes and scales, bit for bit as `accel._quant.codec` does, on every GPU.
 
-Rounding is done on the bits, since cards differ in which formats they can convert to, and how.
+Rounding uses bit operations, since GPUs differ in which formats they can convert to, and how.
 """
 
 from typing import Any
@@ -10,12 +10,12 @@ import triton.language as tl
 
 from .decode import as_fp32
 
-_ROUNDER = tl.constexpr(1.5 * 2**23)  # Adding it leaves the nearest integer in the low bits.
+_ROUNDER = tl.constexpr(1.5 * 2**23)  # x + _ROUNDER holds round(x) in its low mantissa bits.
 
 
 @triton.jit
 def saturate(x: tl.tensor, low: tl.constexpr, high: tl.constexpr) -> tl.tensor:
-    """Keeps NaN."""
+    """Clamps `x`, and lets NaN through."""
     return tl.where(x < low, low, tl.where(x > high, high, x))
 
 
@@ -31,25 +31,25 @@ def _nearest(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def to_codes(x: tl.tensor, E: tl.constexpr) -> tl.tensor:
-    """One byte for each element. Rounds to the nearest, with ties to even, and saturates."""
+    """Encodes each element as one byte. Rounds to nearest, with ties to even, and saturates."""
     is_nan = x != x
     x = tl.where(is_nan, 0.0, saturate(x, E.least, E.largest))
     if E.mantissa == 0:
         return _nearest(x).to(tl.uint8)
     else:
-        # Count in steps of the binade. A count that rounds up carries into the exponent.
+        # Round |x| to whole ULPs of its binade. Rounding up may carry into the exponent.
         exponent = tl.maximum((_bits(tl.abs(x)) >> 23) - 127, 1 - E.bias)
         steps = _nearest(tl.abs(x) * as_fp32((127 + E.mantissa - exponent) << 23))
         code = ((exponent + E.bias - 1) << E.mantissa) + steps
         is_negative = _bits(x) < 0
-        if E.nan == 0x80:  # That is where negative zero would be.
+        if E.nan == 0x80:  # This format's NaN takes the place of negative zero.
             is_negative &= code != 0
         return tl.where(is_nan, E.nan, code + is_negative * (1 << E.bits - 1)).to(tl.uint8)
 
 
 @triton.jit
 def _to_16_bits(x: tl.tensor, E: tl.constexpr) -> Any:
-    """The bits that are stored, and their value."""
+    """Rounds `x` to fp16 or bf16. Returns the 16 bits to store, and their value in fp32."""
     if E.scales == "fp16 pairs":
         half = x.to(tl.float16)
         return half.to(tl.uint16, bitcast=True).to(tl.uint32), half.to(tl.float32)
@@ -61,11 +61,11 @@ def _to_16_bits(x: tl.tensor, E: tl.constexpr) -> Any:
 
 @triton.jit
 def fit_scales(x: tl.tensor, live: tl.tensor, E: tl.constexpr) -> Any:
-    """For `[rows, groups, elements]`: `x` in units of codes, and each group's word of scales."""
+    """Returns (x - shift) / scale and each group's scale word. `x` is [rows, groups, elements]."""
     has_nan = tl.max((x != x).to(tl.int32), 2) != 0
     if E.least == 0:
         lowest = tl.min(tl.where(live, x, float("inf")), 2)
-        if E.scales == "bf16 pairs":  # Rounded down, or a narrow range could lie wholly below it.
+        if E.scales == "bf16 pairs":  # Round down, or a narrow range could lie below its shift.
             lowest = as_fp32((_bits(lowest) + tl.where(lowest < 0, 0xFFFF, 0)) >> 16 << 16)
         shift_bits, shift = _to_16_bits(lowest, E)
         span = tl.max(tl.where(live, x, float("-inf")), 2) - shift

@@ -18,18 +18,17 @@ _WORDS = {1: torch.uint8, 2: torch.uint16, 4: torch.uint32}
 
 @dataclass(frozen=True)
 class Storage:
-    """How the heads of K or of V are loaded. The defaults are a plain cache's."""
+    """How K's or V's heads are loaded, passed as `S`. The defaults suit an unquantised cache."""
 
     dim: int
     block: int
     tail: int
-    """A head is loaded as a block of elements and perhaps a tail. Both are powers of two."""
+    """A head is loaded as `block` elements, then `tail` more if not 0. Both are powers of two."""
     vector: int
-    """The words in one aligned load."""
+    """Words per aligned vector load."""
     decoders: tuple[Decoder, ...] = (Decoder(),)
-    """One for each plane."""
     planes: int = 1
-    """The elements in a word."""
+    """Elements per word. Each plane has its own decoder: see `decode`."""
     is_plain: bool = True
     is_fp32: bool = False
     has_infinity: bool = False
@@ -44,17 +43,13 @@ class Storage:
 def cache_layout(data: Tensor, encoding: Encoding | None, *, in_words: bool = True) -> Layout:
     if encoding is None:
         return element_layout(data)
-    # xformers' int4 rows are aligned to 4 bytes only, which is the least that loads ahead.
+    # xformers' int4 rows are only 4-byte aligned, the narrowest load that can be pipelined.
     in_words = in_words and data.shape[-1] % 2 == 0 and is_aligned_to(data, 2)
     return word_layout(data, _WORDS[2 if in_words else 1], (16, 4))
 
 
-def scale_layout(
-    scales: Tensor | None, encoding: Encoding | None, *, in_words: bool = True
-) -> Layout | None:
-    """A word is a scale, a scale with its shift, or four E8M0 scales."""
-    if scales is None or encoding is None:
-        return None
+def scale_layout(scales: Tensor, encoding: Encoding, *, in_words: bool = True) -> Layout:
+    """One word of scales holds a scale, a scale and its shift, or four E8M0 scales."""
     if encoding.scales == PER_HEAD:
         return word_layout(scales[:, None], torch.float32, ())
     if encoding.scales == FP32:
@@ -68,10 +63,10 @@ def scale_layout(
 
 
 def starts_with(k: Cache, v: Cache) -> bool:
-    """Whether each head of `v` is the start of that of `k`, given that their strides agree."""
+    """Whether each head of `v` aliases the start of `k`'s head. Their strides must be equal."""
     (keys, _, k_format), (values, _, v_format) = parts_of(k), parts_of(v)
     is_same_memory = keys.data_ptr() == values.data_ptr()
-    if keys.is_meta:  # These have no addresses.
+    if keys.is_meta:  # Meta tensors have no addresses.
         is_same_memory = is_same_memory and keys.untyped_storage() is values.untyped_storage()
     is_same_type = keys.dtype == values.dtype and k_format == v_format
     return is_same_memory and is_same_type and values.shape[-1] <= keys.shape[-1]

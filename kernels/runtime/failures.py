@@ -1,12 +1,12 @@
-"""Puts a failure to import, compile or load a kernel into words."""
+"""One-line explanations of why a kernel failed to import, compile or load."""
 
 
 class KnownFailure(RuntimeError):
-    """One that has happened before. Its message is already a `root_cause`."""
+    """A cached failure, raised again. Its message already came from `root_cause`."""
 
 
 def root_cause(error: BaseException) -> str:
-    """One line that names the root cause, and the cure where it is a known one."""
+    """One line that names the root cause of `error`, and the fix if one is known."""
     while error.__cause__ is not None:
         error = error.__cause__
     if isinstance(error, KnownFailure):

@@ -1,9 +1,8 @@
 """Compiles Triton kernels from declared signatures, and launches them at little host cost.
 
-Triton's own launcher infers a signature from each call's values. That takes as long as the launch,
-and compiles again whenever an integer becomes 1 or a multiple of 16. A `Kernel` states its
-signature instead, so one binary serves every length and batch size, and the same binary can be
-built where there is no GPU.
+Triton's own launcher infers a signature from each call's values. The inference takes as long as the
+launch, and recompiles whenever an integer becomes 1 or a multiple of 16. A `Kernel` declares its
+signature instead, so one binary serves every length and batch size, and can be built without a GPU.
 """
 
 from __future__ import annotations
@@ -43,12 +42,12 @@ _ELEMENT_TYPES = {
     torch.int64: "i64",
 }
 
-# Until 3.6, Triton had one allocator for the process, which is the user's to set.
+# Before 3.6, Triton has one scratch allocator per process, which belongs to the user.
 CAN_LEND_SCRATCH = tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 6)
 
 Launch = Callable[..., None]
-"""Takes a stream of the current device, the kernel's tensors with None for an absent one, and any
-last arguments that were not bound. Among those, a named tuple is best given as a plain one."""
+"""A launch takes a stream of the current device, the kernel's tensors (None if absent), and any
+trailing arguments that were not bound. Pass named tuples as plain ones, which unpack faster."""
 
 A = ParamSpec("A")
 R = TypeVar("R")
@@ -57,9 +56,9 @@ R = TypeVar("R")
 @dataclass(frozen=True)
 class Pointer:
     dtype: torch.dtype
-    """What the kernel reads there, whatever the tensor's own dtype."""
+    """The element type that the kernel sees, which may differ from the tensor's dtype."""
     alignment: int = 0
-    """The bytes that the address is a multiple of, if that is more than `dtype` implies."""
+    """The address's alignment in bytes, if greater than `dtype` implies."""
 
 
 @dataclass(frozen=True)
@@ -72,8 +71,8 @@ class Kernel:
     """One variant of a Triton function.
 
     `signature` has an entry for each parameter: a scalar type such as "i32", a `Pointer`, a
-    `Constant`, None for something absent, or a tuple of these. The first parameter is a named
-    tuple of all the pointers.
+    `Constant`, None for an absent argument, or a tuple of such entries. The first parameter is a
+    named tuple of all the pointers.
     """
 
     function: Any
@@ -104,48 +103,37 @@ class Kernel:
         source = ASTSource(self.function, types, constants, hints)
         return triton.compile(source, target, {"enable_fp_fusion": True, **dict(self.options)})
 
-    def binary(self, device: Device, where: torch.device) -> Any:
-        """The kernel compiled for the GPU at `where`, or if that is "meta", for `device`."""
-        return _compiled(self, _offline_target(device) if where.type == "meta" else _target(where))
+    def binary(self, device: Device, torch_device: torch.device) -> Any:
+        """The kernel compiled for `torch_device`, or offline for `device` if given "meta"."""
+        is_offline = torch_device.type == "meta"
+        return _compiled(self, _offline_target(device) if is_offline else _target(torch_device))
 
-    def fits(self, device: Device, where: torch.device) -> bool:
+    def fits(self, device: Device, torch_device: torch.device) -> bool:
         if self.is_interpreted:
             return True
-        return bool(self.binary(device, where).metadata.shared <= device.shared_memory)
+        return bool(self.binary(device, torch_device).metadata.shared <= device.shared_memory)
 
-    def spills(self, where: torch.device) -> bool:
-        return not self.is_interpreted and _load(self, where).n_spills > 0
+    def spills(self, torch_device: torch.device) -> bool:
+        return not self.is_interpreted and _load(self, torch_device).n_spills > 0
 
     def bind(self, device: torch.device, programs: int, *scalars: Any) -> Launch:
-        """A launch of `programs` programs. `scalars` are the arguments after the pointers."""
+        """Fixes the size of the 1-D grid, and the `scalars` that follow the pointers."""
         if programs == 0:
             return lambda stream, tensors, *rest: None
         if self.is_interpreted:
             return lambda stream, tensors, *rest: self._interpret(programs, tensors, scalars + rest)
         binary = _load(self, device)
-        # What binary[grid](...) calls, less the profiler's hooks, which cost a quarter of a launch.
-        run, function, metadata = binary.run, binary.function, binary.packed_metadata
+        # Calling `run` directly skips Triton's profiler hooks, which cost a quarter of a launch.
+        run, handle, meta = binary.run, binary.function, binary.packed_metadata
         if getattr(binary.metadata, "global_scratch_size", 0):
             run = _with_scratch(run, device)
         # The launcher unpacks plain tuples much faster than named ones.
         scalars = tuple(tuple(x) if isinstance(x, tuple) else x for x in scalars)
 
         def launch(stream: int, tensors: Sequence[Any], *rest: Any) -> None:
-            # Given an address rather than a tensor, Triton does not ask the driver about it.
+            # Pass addresses: for a tensor, Triton would query the driver about its pointer.
             addresses = tuple([None if t is None else t.data_ptr() for t in tensors])
-            run(
-                programs,
-                1,
-                1,
-                stream,
-                function,
-                metadata,
-                None,
-                None,
-                None,
-                addresses,
-                *scalars + rest,
-            )
+            run(programs, 1, 1, stream, handle, meta, None, None, None, addresses, *scalars + rest)
 
         return launch
 
@@ -154,7 +142,7 @@ class Kernel:
         return not isinstance(self.function, triton.JITFunction)
 
     def _interpret(self, programs: int, tensors: Sequence[Any], scalars: Sequence[Any]) -> None:
-        import numpy  # The interpreter's own dependency.
+        import numpy  # Only Triton's interpreter needs numpy.
 
         pointers = self.signature[0]._make(
             t if t is None else _reinterpreted(t, declared.dtype)
@@ -169,12 +157,12 @@ class Kernel:
             try:
                 self.function[(programs,)](pointers, *scalars)
             except BaseException:
-                workspace.forget()  # Unlike a GPU's, this launch can stop with counters half done.
+                workspace.forget()  # An interpreted launch can stop midway, leaving counters set.
                 raise
 
 
 class Runtime:
-    """What a launch asks of torch about a device, looked up once."""
+    """The torch functions that a launch needs for one device, looked up once."""
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._module = device, torch.get_device_module(device.type)
@@ -187,16 +175,16 @@ class Runtime:
             self.current_stream = functools.partial(raw_stream, device.index)
 
     def allocator(self, shape: Sequence[int], dtype: torch.dtype) -> Callable[[], torch.Tensor]:
-        """Makes empty, contiguous tensors, while this device is the current one."""
+        """A function that makes an empty contiguous tensor. The device must be current."""
         strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-        # Compiled code's way round the dispatcher takes a third of the time. It is private.
+        # torch.compile's private allocator skips the dispatcher, and takes a third of the time.
         guards = getattr(getattr(torch._C, "_dynamo", None), "guards", None)
         if direct := getattr(guards, f"_empty_strided_{self._device.type}", None):
             return functools.partial(direct, tuple(shape), strides, dtype)
         return functools.partial(torch.empty, shape, dtype=dtype, device=self._device)
 
     def guarded(self, function: Callable[A, R]) -> Callable[A, R]:
-        """`function`, run with this device as the current one."""
+        """Wraps `function` in a device guard."""
         index, module = self._device.index, self._module
         if module.device_count() == 1:
             return function
@@ -211,7 +199,7 @@ class Runtime:
 
 
 def _with_scratch(run: Launch, device: torch.device) -> Launch:
-    """Lends Triton the memory in which a kernel makes its descriptors, for these launches alone."""
+    """Gives `run` an allocator for tensor descriptors, and leaves the user's allocator alone."""
 
     def allocate(size: int, alignment: int, stream: int | None) -> torch.Tensor:
         return torch.empty(size, dtype=torch.uint8, device=device)
@@ -229,7 +217,7 @@ def _reinterpreted(tensor: torch.Tensor, dtype: torch.dtype) -> Any:
 
 
 def _offline_target(device: Device) -> GPUTarget:
-    """Triton's name for a device. For most vendors the device need not be present."""
+    """Triton's compile target for `device`. Most vendors' GPUs need not be present."""
     vendor = find_vendor(device.vendor)
     if target := vendor.triton_target(device.arch):
         return GPUTarget(*target, device.warp_size)
@@ -241,13 +229,13 @@ def _offline_target(device: Device) -> GPUTarget:
 
 @functools.cache
 def _target(device: torch.device) -> GPUTarget:
-    _ensure_writable_cache()  # The driver builds its helpers there too.
+    _ensure_writable_cache()  # Triton's driver builds its C helpers in the cache too.
     with torch.get_device_module(device.type).device(device.index):
         return triton.runtime.driver.active.get_current_target()
 
 
-# Failures are kept too, or each new length would try again. An exception would keep the caller's
-# tensors alive through its traceback, so only its words are.
+# Failures are cached too, or each new length would retry the compile. Only the message is stored:
+# an exception's traceback would keep the caller's tensors alive.
 _binaries: dict[tuple[Kernel, str], Any] = {}
 
 
@@ -270,13 +258,13 @@ def _load(kernel: Kernel, device: torch.device) -> Any:
     # A binary belongs to the device that first loads it, so each device gets a copy.
     binary = copy.copy(_compiled(kernel, _target(device)))
     with torch.get_device_module(device.type).device(device.index):
-        binary[1, 1, 1]  # Loads it, without launching.
+        binary[1, 1, 1]  # Indexing loads the binary without launching it.
     return binary
 
 
 @functools.cache
 def _ensure_writable_cache() -> None:
-    """Moves Triton's cache to a private folder if it cannot be written."""
+    """Moves Triton's cache to a private folder if the configured folder is not writable."""
     folder = triton.knobs.cache.dir
     try:
         os.makedirs(folder, exist_ok=True)

@@ -8,13 +8,13 @@ from torch import Tensor
 
 
 class Layout(NamedTuple):
-    """A tensor as a kernel addresses it: sequence or page, token, head, and word."""
+    """A tensor with axes [sequence or page, token, head, word]. A word is one `dtype` value."""
 
     dtype: torch.dtype
     strides: tuple[int, ...]
-    """The first three count vectors, and the last counts words."""
+    """The first three strides are in vectors, and the last is in words."""
     vector: int
-    """The words in one aligned load."""
+    """Words per aligned vector load."""
 
     @property
     def alignment(self) -> int:
@@ -32,7 +32,7 @@ def broadcast_strides(shape: Sequence[int], strides: Sequence[int], rank: int) -
 
 
 def packed(tensor: Tensor) -> Tensor:
-    """Contiguous and aligned, with a copy only if it is not."""
+    """`tensor` made contiguous and 16-byte aligned, copied only if necessary."""
     is_packed = tensor.is_contiguous() and tensor.data_ptr() % 16 == 0
     return tensor if is_packed else tensor.clone(memory_format=torch.contiguous_format)
 
@@ -55,7 +55,7 @@ def element_layout(tensor: Tensor) -> Layout:
 
 
 def in_vectors(strides: Sequence[int], vector: int) -> tuple[int, ...] | None:
-    """The strides of a plain 4-D tensor's `Layout`, or None unless aligned and within 32 bits."""
+    """`Layout.strides` for an unquantised 4-D tensor, or None if unaligned or beyond 32 bits."""
     batch, token, head, inner = strides
     combined = batch | token | head
     if inner != 1 or combined % vector or combined >= 1 << 31:

@@ -12,11 +12,11 @@ from accel._tuning.config import Config
 from .kernel import Constant, Pointer
 from .layout import Layout, axis_strides
 
-Layouts = Mapping[str, Layout | None]
+Layouts = Mapping[str, Layout]
 
 
 class Operands(NamedTuple):
-    """Each has an entry for each tensor, by name."""
+    """Each field is keyed by tensor name, and holds None for an absent tensor."""
 
     pointers: dict[str, Pointer | None]
     strides: dict[str, Any]
@@ -30,7 +30,7 @@ def has_wide_strides(tensors: Mapping[str, Tensor | None]) -> bool:
 def operands_of(
     tensors: Mapping[str, Tensor | None], layouts: Layouts, ranks: Mapping[str, int], wide: bool
 ) -> Operands:
-    """A tensor of heads has a layout. Any other has the axes that `ranks` gives it, or one."""
+    """Tensors of head vectors use `layouts`. Other tensors have `ranks.get(name, 1)` strides."""
     operands, step = Operands({}, {}, {}), "i64" if wide else "u32"
     for name, tensor in tensors.items():
         entries: tuple[Any, Any, Any] = None, None, None

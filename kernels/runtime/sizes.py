@@ -2,7 +2,7 @@
 
 # Positions are int32. Below this length, a position plus both sides of a window cannot overflow.
 MAX_LENGTH = 1 << 28
-MAX_BLOCK = 512  # The most elements of a head in one tile.
+MAX_BLOCK = 512  # The maximum width of a tile along the head dimension.
 
 
 def cdiv(a: int, b: int) -> int:

@@ -1,8 +1,8 @@
 """Scratch memory for merging within a launch.
 
-A launch needs room for partial results, and counters that start at zero and that it leaves at
-zero. Clearing the counters would take a second launch, so they are kept instead: by each stream,
-whose launches run in order, and by each captured launch, which may be replayed on any stream.
+A launch needs room for partial results, and arrival counters that it finds and leaves at zero.
+Clearing counters would take a second launch, so they are reused: one set per stream, whose launches
+run in order, and one per launch captured in a graph, which may be replayed on any stream.
 """
 
 import contextlib
@@ -27,14 +27,14 @@ class Workspace(NamedTuple):
 
 _by_stream: dict[tuple[torch.device, int], Workspace] = {}
 _reserves: dict[torch.device, Tensor] = {}  # Zeroed counters that no graph has taken yet.
-_taken_by_graphs: list[Tensor] = []  # Torch does not say when a graph dies, so these never do.
+_taken_by_graphs: list[Tensor] = []  # Never freed: torch does not report when a graph dies.
 _lock = threading.Lock()
 _may_keep = ContextVar("may_keep", default=True)
 
 
 @contextlib.contextmanager
 def keeping_nothing() -> Iterator[None]:
-    """For compiled code, which may allocate from a graph's pool even when it is not capturing."""
+    """Caches no new workspace: compiled code may use a graph's pool even when not capturing."""
     token = _may_keep.set(False)
     try:
         yield
@@ -69,12 +69,12 @@ def _for_capture(device: torch.device, floats: int, counters: int) -> Workspace:
     with _lock:
         reserve = _reserves.get(device)
         if reserve is None or len(reserve) < counters:
-            return _with_partials(_zeros(device, counters), floats)  # The graph clears these.
+            return _with_partials(_zeros(device, counters), floats)  # Zeroed on every replay.
         arrivals, _reserves[device] = reserve[:counters], reserve[counters:]
         if counters and len(reserve) == _RESERVE_COUNTERS:
             _taken_by_graphs.append(reserve)
         if _is_low(_reserves[device]):
-            forget()  # Sends the next eager call to where the reserve is renewed.
+            forget()  # The next eager call then misses the cache, and refills the reserve.
     return _with_partials(arrivals, floats)
 
 

@@ -12,29 +12,27 @@ SplitKPointers: Any = named_tuple("SplitKPointers", (*INPUTS, "out", "lse", "par
 class SplitKGrid(NamedTuple):
     workers: Any
     splits: Any
-    """None, or the most splits of a sequence, if they must depend on its own length alone."""
+    """None for Stream-K. Otherwise the maximum splits of a sequence, set by its length alone."""
 
 
 @dataclass(frozen=True)
 class SplitKVariant(Tiles):
-    """Split-K's."""
-
     ragged: bool
     """Whether sequences can differ in length."""
     one_tile: bool
     """Whether one tile holds all the rows of a sequence."""
     wide: bool
-    """Whether strides and units of work need 64 bits. Offsets always have them."""
+    """Whether strides and counts of work units need 64 bits. Offsets are always 64-bit."""
     min_share: int
-    """The fewest units of work that are worth a worker."""
+    """The minimum units of work per worker."""
     min_split: int
-    """With forced splits, the fewest tiles of keys that are worth a split."""
+    """The minimum key tiles per split, when `SplitKGrid.splits` is set."""
     shares_splits: bool
-    """Whether a sequence's items share `SplitKGrid.splits` among them, which bounds scratch."""
+    """Whether `SplitKGrid.splits` is divided among a sequence's items, to bound scratch memory."""
     partial_size: int
     merge_width: int
-    """The partial results in one load."""
+    """Partial results per load, when merging."""
     fan_in: int
-    """The partial results in a group of the merge tree. At least 4, to fit its slots."""
+    """Partial results per group of the merge tree. At least 4, so that the tree fits its slots."""
     overlap_launch: bool
     prefetch: bool

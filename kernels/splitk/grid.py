@@ -1,4 +1,4 @@
-"""The host's half of the split-K schedule: a rule of the shape and the card, blind to lengths."""
+"""Chooses split-K's grid on the host, from shapes and the GPU. See `schedule` for the terms."""
 
 from accel._calls.attention import AttentionSpec
 from accel._tuning.config import Config
@@ -7,9 +7,9 @@ from .arguments import SplitKGrid
 
 _MIN_KEYS_PER_WORKER = 64
 _SHORT_KEYS = 1024
-_MIN_INVARIANT_KEYS = 512  # In a split: enough to hide its start and its merge.
-_INVARIANT_FLOATS = 1 << 19  # Of partial results, for each sequence.
-_MERGE_KEYS = 448  # Untidy splits cost a worker about as long as this many more keys.
+_MIN_INVARIANT_KEYS = 512  # Per batch-invariant split: enough to hide its start-up and merge.
+_INVARIANT_FLOATS = 1 << 19  # The budget for a batch-invariant sequence's partial results.
+_MERGE_KEYS = 448  # Merging uneven splits costs a worker about as much as this many more keys.
 
 
 def wanted_rows(spec: AttentionSpec) -> int:
@@ -18,7 +18,7 @@ def wanted_rows(spec: AttentionSpec) -> int:
         return spec.queries * spec.group
     if spec.uses("batch_invariant"):
         return max(16, spec.group)
-    # Any tile is right for any packed batch. A floor keeps their number, and the compiles, few.
+    # Any tile height is correct for a packed batch. A floor of 16 means fewer variants to compile.
     return max(16, min(spec.max_queries, cdiv(spec.queries, max(spec.batch, 1))) * spec.group)
 
 
@@ -41,40 +41,40 @@ def choose_grid(
 ) -> SplitKGrid:
     items, keys = most_items(spec, rows), spec.max_keys
     if spec.left is not None and spec.right is not None:
-        # An invariant call's bound must not be below the kernel's, which counts rows.
+        # A batch-invariant bound must not be below `sequence_work`'s, which adds rows, not queries.
         queries = rows if spec.uses("batch_invariant") else cdiv(rows, spec.group)
         keys = min(keys, spec.left + spec.right + queries)
     key_tiles = max(1, cdiv(keys, config.block_n))
-    keys = key_tiles * config.block_n  # So a growing cache keeps its grid until a tile is full.
+    keys = key_tiles * config.block_n  # A growing cache then keeps its grid until a tile fills.
     programs = compute_units * config.programs_per_unit
-    # Packed queries that follow the last sequence have no keys, but with splits they need workers.
+    # Packed queries after the last sequence have no keys, but need workers if splits are set.
     trailing = spec.packed_q * cdiv(spec.queries * spec.group, rows)
     if num_splits is not None:
-        splits = min(int(num_splits), key_tiles)  # Any more would be empty.
+        splits = min(int(num_splits), key_tiles)  # Further splits would be empty.
         return SplitKGrid(items * splits + trailing, splits)
     if spec.uses("batch_invariant"):
-        # As many as one sequence needs to fill the card, if every sequence can be given the memory.
+        # Enough splits for one sequence to fill the GPU, within each sequence's scratch budget.
         affordable = _INVARIANT_FLOATS // (2 * rows * spec.value_dim)
         splits = min(programs, affordable) // spec.kv_heads
         useful = cdiv(key_tiles, min_split(spec, config))
         splits = max(1, min(splits, useful * cdiv(spec.queries * spec.group, rows)))
         return SplitKGrid(min(items * useful, spec.batch * splits + items) + trailing, splits)
 
-    # Alone on its compute unit, a program leaves memory idle while it starts each of many items.
-    # That matters if they are short, and a page table's width does not say.
+    # A program alone on its compute unit leaves memory idle at the start of each item, so use two
+    # for many short items. Paged items may be short, whatever the width of the page table.
     may_be_short = keys <= _SHORT_KEYS or spec.page_size > 0
     if config.programs_per_unit == 1 and may_be_short and items * spec.kv_heads >= 2 * programs:
         programs *= 2
     workers = max(1, min(programs // spec.kv_heads, items * cdiv(key_tiles, min_share(config))))
 
-    # If workers end where items do, even batches need less merging, or none. That is worth a few.
+    # Give up a few workers if the rest divide the items evenly: equal lengths then need little or
+    # no merging.
     if items <= workers:
         splits = workers // items
-        tidy = items * (splits if splits < 32 else splits - splits % 8)  # Whole groups to merge.
+        even = items * (splits if splits < 32 else splits - splits % 8)  # Fills merge groups.
     else:
-        tidy = cdiv(items, cdiv(items, workers))
-    extra_keys = items * keys / tidy - items * keys / workers
-    is_worth_it = tidy >= 0.95 * workers or extra_keys <= _MERGE_KEYS
-    return SplitKGrid(
-        tidy if is_worth_it and (items % tidy == 0 or tidy % items == 0) else workers, None
-    )
+        even = cdiv(items, cdiv(items, workers))
+    extra_keys = items * keys / even - items * keys / workers
+    is_worth_it = even >= 0.95 * workers or extra_keys <= _MERGE_KEYS
+    divides = items % even == 0 or even % items == 0
+    return SplitKGrid(even if is_worth_it and divides else workers, None)

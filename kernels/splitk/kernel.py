@@ -1,4 +1,4 @@
-"""Split-K attention: one launch that shares out the keys, attends to them and merges."""
+"""Split-K attention: one launch divides the keys among workers, attends, and merges the results."""
 
 import triton
 import triton.language as tl
@@ -14,11 +14,11 @@ from ..attention.addressing import (
 )
 from ..attention.arguments import Args, Sizes, Strides, Terms
 from ..attention.keys import Queries, load_keys, load_queries, multiply, multiply_in_pieces
-from ..attention.scores import hide_other_branches, score_tile
+from ..attention.scores import apply_draft_mask, score_tile
 from ..attention.softmax import State, begin_tiles, end_tiles, fold_tile
 from ..attention.values import begin_codes, end_codes, fold_codes, join_copies, load_values
 from .arguments import SplitKGrid, SplitKPointers
-from .partials import merge_shared_item
+from .partials import merge_splits
 from .prefetch import await_previous_kernel, loop_condition, prefetch_tile
 from .schedule import batch_work, key_range, locate, sequence_work, worker_of, worker_start
 
@@ -33,7 +33,7 @@ def _fold_keys(
     sums: State,
     start: tl.tensor,
     end: tl.tensor,
-    ARE_DRAFTS: tl.constexpr,
+    HAS_DRAFTS: tl.constexpr,
     C: tl.constexpr,
 ) -> State:
     for first in range(start, end, C.block_n):
@@ -46,8 +46,8 @@ def _fold_keys(
             product = multiply(args, q, k, place, C)
         v = k[0] if C.v_in_k else load_values(args, place, keys < end, C)
         scores = score_tile(args, seq, rows, keys, end, product)
-        if ARE_DRAFTS:
-            scores = hide_other_branches(args, seq, rows, keys, scores)
+        if HAS_DRAFTS:
+            scores = apply_draft_mask(args, seq, rows, keys, scores)
         if C.v.is_plain:
             sums = fold_tile(sums, scores, v)
         else:
@@ -70,13 +70,14 @@ def _attend(
     if args.ptr.draft_mask is None:
         sums = _fold_keys(args, seq, rows, kv_head, q, sums, start, end, False, C)
     else:
-        # Only the last tiles hold drafts, and the others' loop is faster for not knowing of them.
+        # Only the last tiles hold draft tokens. Earlier tiles get a faster loop with no draft mask.
         prompt = tl.maximum(seq.k_len - seq.q_len - start, 0) // C.block_n * C.block_n
         drafts = tl.minimum(start + prompt, end)
         sums = _fold_keys(args, seq, rows, kv_head, q, sums, start, drafts, False, C)
         sums = _fold_keys(args, seq, rows, kv_head, q, sums, drafts, end, True, C)
     state = end_tiles(sums) if C.v.is_plain else end_codes(args, sums, kv_head, C)
-    # Even for one copy, this keeps RDNA from giving every warp the whole of the joined planes.
+    # Quantised V needs `join_copies` even with one copy: without the reduction, RDNA's compiler
+    # repeats the whole accumulator in every warp.
     return join_copies(state, C) if C.copies > 1 or not C.v.is_plain else state
 
 
@@ -118,11 +119,11 @@ def splitk_attention(
             end = tl.minimum(stop - item_start, seq_work.item_units).to(tl.int32)
             unit = item_start + end
 
-            # Found now, while the first keys are on their way, rather than after the last.
-            first_worker, members = worker, tl.full([], 1, tl.int32)
+            # Find the item's workers before the loop, where the first keys' latency hides the cost.
+            first_worker, splits = worker, tl.full([], 1, tl.int32)
             if end - start < seq_work.item_units:
                 first_worker = worker_of(work, item_start)
-                members = worker_of(work, item_start + seq_work.item_units - 1) - first_worker + 1
+                splits = worker_of(work, item_start + seq_work.item_units - 1) - first_worker + 1
 
             rows = tile_rows(seq, kv_head, q_tile, C.block_m, C, C.copies)
             first_key, end_key = key_range(args, seq, seq_work, q_tile, start, end, C)
@@ -130,17 +131,15 @@ def splitk_attention(
             if C.prefetch and unit < stop:
                 prefetch_tile(args, b + 1, kv_head, tl.zeros_like(b), C)
 
-            if members == 1:
+            if splits == 1:
                 out_rows = tile_rows(seq, kv_head, q_tile, C.block_m // C.copies, C)
                 store_result(args, seq, out_rows, state, C)
             else:
-                # An item owns two slots for each boundary between its workers.
+                # An item owns two scratch slots for each boundary between its workers.
                 slots = 2 * (kv_head * work.workers + first_worker)
                 if C.shares_splits:
-                    slots = 2 * ((kv_head * size.batch + b) * grid.splits + q_tile * members)
+                    slots = 2 * ((kv_head * size.batch + b) * grid.splits + q_tile * splits)
                 own_rows = tile_rows(seq, kv_head, q_tile, C.rows, C)
-                merge_shared_item(
-                    args, seq, own_rows, state, slots, worker - first_worker, members, C
-                )
+                merge_splits(args, seq, own_rows, state, slots, worker - first_worker, splits, C)
         if unit == seq_end:
             b, seq_start = b + 1, seq_end

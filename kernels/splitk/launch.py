@@ -27,14 +27,14 @@ from ..attention.arguments import Sizes, Strides, row_copies
 from ..runtime import workspace
 from ..runtime.kernel import Constant, Kernel, Pointer, Runtime
 from ..runtime.layout import broadcast_strides, in_vectors
-from ..runtime.operands import compiler_options, has_wide_strides, operands_of
+from ..runtime.operands import Layouts, compiler_options, has_wide_strides, operands_of
 from ..runtime.sizes import MAX_LENGTH, cdiv, next_power_of_2
 from .arguments import SplitKPointers, SplitKVariant
 from .grid import choose_grid, min_share, min_split, wanted_rows
 from .kernel import splitk_attention
 
 _MERGE_FLOATS_PER_WARP = 2048
-_LEAST_MERGE_FLOATS = 4096  # Programs of one warp are many, and would need a deep tree.
+_LEAST_MERGE_FLOATS = 4096  # One-warp programs are numerous: narrow merges would deepen the tree.
 
 Run = Callable[[AttentionCall], Result]
 _Ints = tuple[int, ...]
@@ -48,7 +48,7 @@ class SplitK:
     ) -> None:
         layouts = lowering.layouts_of(call, spec)
         config = _adapted(config, spec, layouts, device)
-        self.config, self.spec, self._where = config, spec, call.q.device
+        self.config, self.spec, self._torch_device = config, spec, call.q.device
         self._units, self._terms = device.compute_units, lowering.terms_of(call, spec)
         self._sizes, self._num_splits = lowering.sizes_of(spec), call.num_splits
         self.variant = _variant(call, spec, layouts, config, device)
@@ -85,18 +85,18 @@ class SplitK:
         return 2 * sharers * spec.kv_heads * self.variant.partial_size * may_share
 
     def bind(self) -> Run:
-        """The call path. It keeps no reference to any of the caller's tensors."""
-        return functools.partial(self._call_path(), self._with_rest(self._strides, self._sizes))
+        """The function to run on each call. It holds no reference to the caller's tensors."""
+        return functools.partial(self._call_path(), self._scalars(self._strides, self._sizes))
 
     def with_key_tiles(self, key_tiles: int) -> SplitK:
-        """The same kernel, on the grid for so many tiles of keys. `can_grow` must hold."""
+        """The same kernel, with the grid for `key_tiles` tiles of keys. Requires `can_grow`."""
         keys = key_tiles * self.config.block_n
         spec = changed(self.spec, slots=keys, max_keys=keys)
         grid = choose_grid(spec, self._num_splits, self.variant.rows, self.config, self._units)
         return changed(self, spec=spec, grid=grid)
 
     def binder(self) -> Callable[..., Run | None]:
-        """`bind`, for any keys that have this grid. It gives None if the kernel does not suit."""
+        """Makes a `bind` for any cache on this grid, which gives None if unaligned or too large."""
         run, vector = self._call_path(), 16 // self.spec.dtype.itemsize
         most_keys = MAX_LENGTH // (self.spec.batch + 1)
 
@@ -108,16 +108,16 @@ class SplitK:
                 return None
             strides = self._strides._replace(k=k_steps, v=v_steps, bias=bias_steps)
             sizes = self._sizes._replace(slots=keys, max_keys=keys)
-            return functools.partial(run, self._with_rest(strides, sizes))
+            return functools.partial(run, self._scalars(strides, sizes))
 
         return bind
 
-    def _with_rest(self, strides: Strides, sizes: Sizes) -> tuple[Any, ...]:
+    def _scalars(self, strides: Strides, sizes: Sizes) -> tuple[Any, ...]:
         """The kernel's arguments after its pointers, as plain tuples."""
         return tuple(strides), tuple(sizes), tuple(self._terms), tuple(self.grid), self.variant
 
     def _call_path(self) -> Callable[[tuple[Any, ...], AttentionCall], Result]:
-        spec, device, floats = self.spec, self._where, self.scratch_floats
+        spec, device, floats = self.spec, self._torch_device, self.scratch_floats
         programs = self.grid.workers * spec.kv_heads if math.prod(spec.out_shape) else 0
         counters, return_lse = floats // self.variant.partial_size, spec.uses("return_lse")
         launch, runtime = self.kernel.bind(device, programs), Runtime(device)
@@ -136,25 +136,19 @@ class SplitK:
         return runtime.guarded(run)
 
 
-def _adapted(
-    config: Config, spec: AttentionSpec, layouts: dict[str, Any], device: Device
-) -> Config:
-    """A table's rows are for aligned caches with no bias. Either needs more registers."""
-    # Alignment can depend on the batch size, and an invariant call's tiles must not.
+def _adapted(config: Config, spec: AttentionSpec, layouts: Layouts, device: Device) -> Config:
+    """Tuned configs assume an aligned cache and no bias. Other calls need more registers."""
+    # Alignment can depend on the batch size, and a batch-invariant call's tiles must not.
     if min(layouts["k"].vector, layouts["v"].vector) == 1 and not spec.uses("batch_invariant"):
         config = replace(config, block_n=max(MIN_TILE, config.block_n // 2))
     if spec.uses("bias", QUANTIZED) and capabilities(device).has_ptx and config.num_warps <= 8:
-        # Left alone, ptxas may spill a few in order to fit one more program on the unit.
+        # Without maxnreg, ptxas may spill a few registers to fit one more program on an SM.
         config = replace(config, options=tuple(({"maxnreg": 255} | dict(config.options)).items()))
     return config
 
 
 def _variant(
-    call: AttentionCall,
-    spec: AttentionSpec,
-    layouts: dict[str, Any],
-    config: Config,
-    device: Device,
+    call: AttentionCall, spec: AttentionSpec, layouts: Layouts, config: Config, device: Device
 ) -> SplitKVariant:
     rows = min(next_power_of_2(wanted_rows(spec)), max(1, config.block_m // row_copies(spec)))
     tiles = lowering.tiles_of(call, spec, layouts, rows, config, device)

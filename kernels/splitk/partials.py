@@ -1,8 +1,8 @@
-"""Merges the workers that share an item, within the same launch and without waiting.
+"""Merges the partial results of workers that share an item, in the same launch and with no waiting.
 
-Each worker saves its state and counts itself in. The last to arrive in a group merges the group,
-and goes on to the next level of the tree; the others are done. The order of the sums is fixed, so
-the result does not depend on who arrives last.
+Each worker saves its softmax state and increments its group's counter. The last to arrive merges
+the group and moves up a level of the tree, and the other workers move on. The order of the sums is
+fixed, so the result does not depend on which worker arrives last.
 """
 
 import triton
@@ -43,31 +43,34 @@ def _gather(args: Args, slot: tl.tensor, count: tl.tensor, C: tl.constexpr) -> S
 
 
 @triton.jit
-def merge_shared_item(
+def merge_splits(
     args: Args,
     seq: SeqInfo,
     rows: Rows,
     state: State,
     level: tl.tensor,
-    member: tl.tensor,
-    members: tl.tensor,
+    index: tl.tensor,
+    splits: tl.tensor,
     C: tl.constexpr,
 ) -> None:
-    """`level` is the first of `2 * (members - 1)` slots, which hold the tree level by level."""
-    _save(args, level + member, state, C)
-    while members > 1:
-        # Another level costs about as much as three more loads.
-        is_top = members <= 3 * C.fan_in
-        group = tl.where(is_top, 0, member // C.fan_in)
-        count = tl.where(is_top, members, tl.minimum(members - group * C.fan_in, C.fan_in))
+    """Saves split `index` of `splits`, and merges if it is the last of its group to arrive.
+
+    The tree lies level by level in `2 * (splits - 1)` scratch slots, starting at slot `level`.
+    """
+    _save(args, level + index, state, C)
+    while splits > 1:
+        # Merge up to three groups at once: another level costs about as much as three more loads.
+        is_root = splits <= 3 * C.fan_in
+        group = tl.where(is_root, 0, index // C.fan_in)
+        count = tl.where(is_root, splits, tl.minimum(splits - group * C.fan_in, C.fan_in))
         first = level + group * C.fan_in
         if arrives_last(args.ptr.arrivals + first, count):
             merged = _gather(args, first, count, C)
-            if is_top:
+            if is_root:
                 store_result(args, seq, rows, merged, C)
             else:
-                _save(args, level + members + group, merged, C)
-            level, member = level + members, group
-            members = tl.where(is_top, 1, tl.cdiv(members, C.fan_in))
+                _save(args, level + splits + group, merged, C)
+            level, index = level + splits, group
+            splits = tl.where(is_root, 1, tl.cdiv(splits, C.fan_in))
         else:
-            members = 1
+            splits = 1

@@ -1,4 +1,4 @@
-"""Hints to the compiler and to the hardware. A table row turns on those that are written in PTX."""
+"""L2 prefetches and compiler hints. Those written in PTX run only if the tuning table asks."""
 
 import triton
 import triton.language as tl
@@ -15,25 +15,26 @@ def _plain_condition(condition: tl.tensor, disable_licm: tl.constexpr) -> tl.ten
     return condition
 
 
-# Triton 3.4 has no tl.condition, and the interpreter takes one for True.
+# Triton 3.4 has no tl.condition, and the interpreter treats every tl.condition as True.
 _has_condition = hasattr(tl, "condition") and isinstance(_plain_condition, triton.JITFunction)
 loop_condition = tl.condition if _has_condition else _plain_condition
 
 
 @triton.jit
-def _to_l2(addresses: tl.tensor, wanted: tl.tensor) -> None:
+def _to_l2(addresses: tl.tensor, mask: tl.tensor) -> None:
     ptx: tl.constexpr = "{ .reg .pred p; setp.ne.u32 p, $2, 0; @p prefetch.global.L2 [$1]; } // $0"
-    operands = (addresses, wanted.to(tl.int32))
+    operands = (addresses, mask.to(tl.int32))
     tl.inline_asm_elementwise(ptx, "=r,l,r", operands, tl.int32, is_pure=False, pack=1)
 
 
 @triton.jit
 def await_previous_kernel(args: Args) -> None:
     if args.ptr.kv_lens is not None:
-        # A prefetch is safe, as L2 is never stale. One program asks, or they would all queue.
+        # L2 is never stale, so prefetching before the wait is safe. Only program 0 prefetches,
+        # or every program's requests would queue.
         b = tl.arange(0, 128) * 8
-        wanted = (b < args.size.batch) & (tl.program_id(0) == 0)
-        _to_l2(args.ptr.kv_lens + offset(b, args.stride.kv_lens[0]), wanted)
+        mask = (b < args.size.batch) & (tl.program_id(0) == 0)
+        _to_l2(args.ptr.kv_lens + offset(b, args.stride.kv_lens[0]), mask)
     await_grid()
 
 
@@ -53,7 +54,7 @@ def _prefetch_cache(cache: tl.tensor, stride: tl.tuple, place: Place, S: tl.cons
 def prefetch_tile(
     args: Args, b: tl.tensor, kv_head: tl.tensor, tile: tl.tensor, C: tl.constexpr
 ) -> None:
-    """Starts fetching sequence `b`'s queries and a tile of its keys, before the loop is set up."""
+    """Prefetches sequence `b`'s queries and one tile of K and V, ahead of the loop's set-up."""
     K: tl.constexpr = C.k
     V: tl.constexpr = C.v
     ptr, seq = args.ptr, load_sequence(args, b)

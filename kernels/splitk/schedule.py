@@ -18,21 +18,19 @@ from ..attention.addressing import SeqInfo, load_sequence
 from ..attention.arguments import Args
 from ..attention.scores import visible_keys
 
-SCAN = tl.constexpr(128)  # Sequences measured at a time.
+SCAN = tl.constexpr(128)  # Sequences per step of a scan over the batch's lengths.
 
 
 class BatchWork(NamedTuple):
     units: Any
     workers: Any
-    """The workers that have work. The others exit."""
+    """The number of workers that get work. Later workers exit at once."""
     longest: Any
-    """The most units that a sequence has."""
+    """The maximum units of any one sequence."""
     is_even: Any
 
 
 class SequenceWork(NamedTuple):
-    """A sequence on the line."""
-
     key_tiles: Any
     item_units: Any
     units: Any
@@ -56,7 +54,7 @@ def sequence_work(args: Args, seq: SeqInfo, C: tl.constexpr) -> SequenceWork:
 
 @triton.jit
 def _tiles(count: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
-    return ((count + (SIZE - 1)).to(tl.uint32) // SIZE).to(tl.int32)  # Unsigned, it is a shift.
+    return ((count + (SIZE - 1)).to(tl.uint32) // SIZE).to(tl.int32)  # Unsigned // is one shift.
 
 
 @triton.jit
@@ -76,9 +74,9 @@ def _two_sums(x_a: tl.tensor, y_a: tl.tensor, x_b: tl.tensor, y_b: tl.tensor) ->
 
 @triton.jit
 def batch_work(args: Args, C: tl.constexpr) -> BatchWork:
-    # Packed queries that follow the last sequence count as one more, which has no keys.
+    # Packed queries after the last sequence count as one more sequence, with no keys.
     count = args.size.batch + (args.ptr.cu_seqlens_q is not None)
-    # In an even batch, charging for start-up would only pull the workers' ends off the tiles'.
+    # Scan the lengths only if they can differ.
     if C.ragged and count > 1:
         sums = _units(args, tl.arange(0, SCAN), C)
         most = sums
@@ -95,7 +93,7 @@ def batch_work(args: Args, C: tl.constexpr) -> BatchWork:
 
 @triton.jit
 def worker_start(args: Args, work: BatchWork, worker: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    """`worker * units // workers`, which forced splits can take beyond 32 bits."""
+    """A worker's first unit: worker * units // workers. With `splits`, that can need 64 bits."""
     if C.wide or args.grid.splits is not None:
         return (worker.to(tl.int64) * work.units // work.workers).to(work.units.dtype)
     else:
@@ -135,7 +133,7 @@ def key_range(
     end: tl.tensor,
     C: tl.constexpr,
 ) -> Any:
-    """The keys that an item's units from `start` to `end` stand for."""
+    """The range of keys that an item's units [start, end) cover."""
     first_query = q_tile * C.rows // C.group
     last_query = tl.minimum((q_tile * C.rows + C.rows - 1) // C.group, seq.q_len - 1)
     first_key, end_key = visible_keys(args, seq, first_query, last_query)
