@@ -27,7 +27,7 @@ _CONTEXT_OPTIONS = (
 
 
 def _collective(*names: str) -> Any:
-    """Newer releases of torch have renamed these."""
+    """The first of `names` that exists, since newer releases of torch renamed the collectives."""
     return next(getattr(dist, name) for name in names if hasattr(dist, name))
 
 
@@ -61,8 +61,8 @@ def decode_attention(
     Args:
         newest_rank: the rank of the group whose keys end with the queries' own, and so the one that
             applies `causal`, `draft_mask` and `sinks`. By default it is the last.
-        options: those of `accel.attention`, for this rank's keys. Those that need a key's position
-            in the whole sequence are refused: `window`, `alibi_slopes` and `align`.
+        options: as for `accel.attention`, applied to this rank's keys. `window`, `alibi_slopes`
+            and `align` are refused, as they need a key's position in the whole sequence.
     """
     ranks = dist.get_world_size(group)
     newest = ranks - 1 if newest_rank is None else check_count("newest_rank", newest_rank, 0)
@@ -81,7 +81,7 @@ def decode_attention(
     out, lse = api.attention(q, k, v, return_lse=True, **options)
     if out.numel() == 0:
         return (out, lse) if return_lse else out
-    # As bytes, so that two dtypes travel together. Padding keeps every rank's LSE aligned.
+    # Send bytes, so that one all-gather carries both dtypes. Padding keeps each LSE aligned.
     padding = out.new_zeros(-out.nbytes % lse.element_size(), dtype=torch.uint8)
     own = torch.cat([lse.flatten().view(torch.uint8), out.flatten().view(torch.uint8), padding])
     every = own.new_empty(ranks, len(own))
@@ -101,14 +101,14 @@ def attention(
     lengths: Sequence[int] | None = None,
     **options: Any,
 ) -> Any:
-    """Context-parallel attention, with gradients. Each rank holds a run of the tokens, in order.
+    """Context-parallel attention, with gradients. Ranks hold consecutive slices of the tokens.
 
     Each rank gives its `[B, tokens, H, D]` and gets its queries' attention over all the keys.
     Every rank must run the backward pass. Gradients of `sinks` and `alibi_slopes` are this rank's
     share, to be summed as any parameter's are.
 
     Args:
-        lengths: each rank's number of keys. Without it they are exchanged first, which is a sync.
+        lengths: each rank's number of keys. If omitted, the ranks exchange them, costing a sync.
         options: `causal`, `window`, `alibi_slopes`, `scale`, `softcap`, `sinks`, `dropout_p`,
             `return_lse` and `backend`. `window` and `alibi_slopes` need `causal`.
     """
@@ -126,10 +126,10 @@ def attention(
         )
 
     own = torch.cat([k, v], -1).transpose(0, 1)
-    if k.shape[1] == 0:  # It must still join the others' backward pass.
+    if k.shape[1] == 0:  # A rank with no keys must still join the backward collective.
         own = own if own.requires_grad else own.requires_grad_(q.requires_grad)
     every = _AllGather.apply(own, lengths, group).transpose(0, 1)  # type: ignore[no-untyped-call]
-    if options.get("causal"):  # Its own keys are then the last, as the mask's alignment expects.
+    if options.get("causal"):  # End with this rank's keys, as bottom-right alignment expects.
         every = every[:, : sum(lengths[: rank + 1])]
     return api.attention(q, *every.split([k.shape[-1], v.shape[-1]], -1), **options)
 

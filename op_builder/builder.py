@@ -30,10 +30,10 @@ class OpBuilder(abc.ABC):
 
     NAME: ClassVar[str]
     BUILD_VAR: ClassVar[str]
-    """By default, `ACCEL_BUILD_` and the name in capitals."""
+    """The variable that asks for compiling ahead. The default is `ACCEL_BUILD_<NAME>`."""
     _OTHER_BUILD_VARS: ClassVar[Sequence[str]] = ()
     _tuning_tasks: ClassVar[Callable[..., Iterable[TuningTask]] | None] = None
-    """What `accel tune` searches, given the device, a model or None, and any key counts."""
+    """Lists `accel tune`'s searches, given a device, a model or None, and key counts or ()."""
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -62,7 +62,7 @@ class OpBuilder(abc.ABC):
         return []
 
     def checks(self) -> list[Check]:
-        """What `accel selftest` runs."""
+        """The comparisons that `accel selftest` runs."""
         return []
 
     def sources(self) -> list[str]:
@@ -73,7 +73,7 @@ class OpBuilder(abc.ABC):
 
     @property
     def device(self) -> Device:
-        """What the op is built for. In `accel build`, it need not be present."""
+        """The device that the op is built for. In `accel build`, the hardware may be absent."""
         return self._given_device or describe(torch.device(device_type(detect()[0])))
 
     def why_no_triton(self) -> list[str]:
@@ -99,7 +99,7 @@ class OpBuilder(abc.ABC):
         return type(self).__module__
 
     def include_paths(self) -> list[str]:
-        """Empty, as are `cxx_args` and `extra_ldflags`: there is no C++ to build."""
+        """Always empty, like `cxx_args` and `extra_ldflags`: there is no C++ to build."""
         return []
 
     def cxx_args(self) -> list[str]:
@@ -120,7 +120,7 @@ class OpBuilder(abc.ABC):
         """The op. Its kernels compile on first use, or now if `BUILD_VAR` says so."""
         key = type(self), self.device
         if key not in _loaded:
-            if self._build_wish():
+            if self._build_flag():
                 self._build(verbose)
             _loaded[key] = self.create()
         if verbose:
@@ -132,11 +132,11 @@ class OpBuilder(abc.ABC):
         return self.load(verbose)
 
     @classmethod
-    def _build_wish(cls) -> bool | None:
-        return env.build_wish(cls.BUILD_VAR, *cls._OTHER_BUILD_VARS)
+    def _build_flag(cls) -> bool | None:
+        return env.build_flag(cls.BUILD_VAR, *cls._OTHER_BUILD_VARS)
 
     def _cannot_compile(self) -> Sequence[str]:
-        """The jobs of a builder with a Triton backend are taken to need it."""
+        """Why the jobs cannot compile. If the op has a Triton backend, its jobs need Triton."""
         reasons = self.backends().get("triton")
         if reasons is None or self.device.vendor not in VENDORS:
             return reasons or []
@@ -160,12 +160,12 @@ class OpBuilder(abc.ABC):
             announce_fallback(device, next(others, "reference"), reasons)
 
     def _model_jobs(self, model: Workload) -> list[Job] | None:
-        """What to compile for these head counts, sizes and dtypes. None if they play no part."""
+        """The jobs for `model`'s head counts, sizes and dtype, or None if the op ignores models."""
         return None
 
 
 class BuiltInBuilder(OpBuilder):
-    """accel's own builders, each of which names the modules of its folder."""
+    """The base of accel's own builders. Each names its `jobs` and `checks` modules."""
 
     _BACKENDS: ClassVar[Collection[str]] = KERNEL_OR_TORCH
     _KERNEL_FOLDERS: ClassVar[Sequence[str]]

@@ -1,7 +1,5 @@
 """The op builders, accel's own and those of plug-ins, by class name and by `NAME`."""
 
-from __future__ import annotations
-
 import inspect
 from typing import Any
 
@@ -31,7 +29,7 @@ OP_BUILDERS = EntryPoints("accel.op_builders", _check, BUILT_IN, has_class_names
 
 
 def find_plugin(name: str) -> Plugin:
-    """Imports nothing, and for a built-in op reads no metadata."""
+    """Finds a builder's entry without importing it. A built-in op needs no package metadata."""
 
     def named(plugins: list[Plugin]) -> list[Plugin]:
         return [plugin for plugin in plugins if name in (plugin.name, plugin.class_name)]

@@ -1,4 +1,4 @@
-"""One interface to a kind of device, under DeepSpeed's names, over torch's device modules."""
+"""`Accelerator`: DeepSpeed's device interface, implemented over torch's device modules."""
 
 import contextlib
 from collections.abc import Iterable, MutableMapping
@@ -17,9 +17,9 @@ Index = int | None
 
 
 class Accelerator:
-    """Get one from `accel.get_accelerator()`. A plug-in adds a vendor with a subclass.
+    """A kind of device, from `accel.get_accelerator()`. A plug-in adds a vendor with a subclass.
 
-    A `device_index` of None means the device that it was asked for, or else the current one.
+    `device_index=None` means the device given to `get_accelerator`, or else the current device.
     """
 
     def __init__(self, name: str, index: Index = None) -> None:
@@ -29,7 +29,7 @@ class Accelerator:
     def __repr__(self) -> str:
         return f"<accel {self.name} accelerator{'' if self._index is None else f' {self._index}'}>"
 
-    def _or_own(self, device_index: Index) -> Index:
+    def _index_or_own(self, device_index: Index) -> Index:
         return self._index if device_index is None else device_index
 
     # Ops
@@ -57,17 +57,17 @@ class Accelerator:
 
     def device_name(self, device_index: Index = None) -> str:
         """What torch calls the device, such as "cuda:0"."""
-        index = self._or_own(device_index)
+        index = self._index_or_own(device_index)
         return device_type(self.name) + ("" if index is None else f":{index}")
 
     def describe(self, device_index: Index = None) -> Device:
-        """What builders are told of the device."""
+        """The device's description, as builders receive it."""
         if self.name not in VENDORS:
             return Device(self.name, self.name, self.name)
         return describe(self.device(device_index))
 
     def product_name(self, device_index: Index = None) -> str:
-        """What its maker calls it."""
+        """The vendor's name for the device, such as "NVIDIA H200"."""
         return self.describe(device_index).name
 
     def device_count(self) -> int:
@@ -83,7 +83,7 @@ class Accelerator:
         self._module.set_device(device_index)
 
     def synchronize(self, device_index: Index = None) -> None:
-        self._module.synchronize(self._or_own(device_index))
+        self._module.synchronize(self._index_or_own(device_index))
 
     def on_accelerator(self, tensor: torch.Tensor) -> bool:
         return tensor.device.type == device_type(self.name)
@@ -106,34 +106,34 @@ class Accelerator:
 
     @property
     def Stream(self) -> Any:
-        return self._offered("Stream")
+        return self._torch_attr("Stream")
 
     @property
     def Event(self) -> Any:
-        return self._offered("Event")
+        return self._torch_attr("Event")
 
     def stream(self, stream: Any) -> contextlib.AbstractContextManager[Any]:
-        context: contextlib.AbstractContextManager[Any] = self._offered("stream")(stream)
+        context: contextlib.AbstractContextManager[Any] = self._torch_attr("stream")(stream)
         return context
 
     def current_stream(self, device_index: Index = None) -> Any:
-        return self._offered("current_stream")(self._or_own(device_index))
+        return self._torch_attr("current_stream")(self._index_or_own(device_index))
 
     def default_stream(self, device_index: Index = None) -> Any:
-        return self._offered("default_stream")(self._or_own(device_index))
+        return self._torch_attr("default_stream")(self._index_or_own(device_index))
 
     # Graphs
 
     def create_graph(self) -> Any:
-        return self._offered(self._vendor.graph_class or "graphs")()
+        return self._torch_attr(self._vendor.graph_class or "graphs")()
 
     def capture_to_graph(self, graph: Any, pool: Any = None, stream: Any = None) -> Any:
-        return self._offered("graph")(graph, pool, stream)
+        return self._torch_attr("graph")(graph, pool, stream)
 
     def replay_graph(self, graph: Any) -> None:
         graph.replay()
 
-    def _offered(self, name: str) -> Any:
+    def _torch_attr(self, name: str) -> Any:
         if not hasattr(self._module, name):
             raise NotImplementedError(f"torch {torch.__version__} has no {name} for {self.name}")
         return getattr(self._module, name)
@@ -144,9 +144,9 @@ class Accelerator:
         return torch.random
 
     def default_generator(self, device_index: Index = None) -> torch.Generator:
-        self._offered("init")()
-        index = self._or_own(device_index)
-        generators: tuple[torch.Generator, ...] = self._offered("default_generators")
+        self._torch_attr("init")()
+        index = self._index_or_own(device_index)
+        generators: tuple[torch.Generator, ...] = self._torch_attr("default_generators")
         return generators[self.current_device() if index is None else index]
 
     def get_rng_state(self, device_index: Index = None) -> torch.Tensor:
@@ -162,25 +162,25 @@ class Accelerator:
         self.default_generator().manual_seed(seed)
 
     def manual_seed_all(self, seed: int) -> None:
-        self._offered("manual_seed_all")(seed)
+        self._torch_attr("manual_seed_all")(seed)
 
     # Memory, in bytes
 
     def total_memory(self, device_index: Index = None) -> int:
-        properties = self._offered("get_device_properties")(self._or_own(device_index))
+        properties = self._torch_attr("get_device_properties")(self._index_or_own(device_index))
         return int(properties.total_memory)
 
     def available_memory(self, device_index: Index = None) -> int:
-        return int(self._offered("mem_get_info")(self._or_own(device_index))[0])
+        return int(self._torch_attr("mem_get_info")(self._index_or_own(device_index))[0])
 
     def memory_stats(self, device_index: Index = None) -> dict[str, Any]:
-        return dict(self._offered("memory_stats")(self._or_own(device_index)))
+        return dict(self._torch_attr("memory_stats")(self._index_or_own(device_index)))
 
     def reset_peak_memory_stats(self, device_index: Index = None) -> None:
-        self._offered("reset_peak_memory_stats")(self._or_own(device_index))
+        self._torch_attr("reset_peak_memory_stats")(self._index_or_own(device_index))
 
     def empty_cache(self) -> None:
-        self._offered("empty_cache")()
+        self._torch_attr("empty_cache")()
 
     def memory_allocated(self, device_index: Index = None) -> int:
         return int(self.memory_stats(device_index).get("allocated_bytes.all.current", 0))

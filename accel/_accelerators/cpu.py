@@ -1,4 +1,4 @@
-"""The CPU as an accelerator: what `torch.cpu` lacks, so that GPU programs run unchanged."""
+"""The CPU accelerator. It fills the gaps in `torch.cpu`, so that GPU programs run unchanged."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from .base import Accelerator, Index
 
 
 class Event:
-    """Work on a CPU is finished when its call returns, so an event is a time of day."""
+    """CPU work is synchronous, so an event is only a timestamp."""
 
     def __init__(self, enable_timing: bool = False, blocking: bool = False) -> None:
         self._is_timed = enable_timing
@@ -22,7 +22,7 @@ class Event:
         self._recorded = time.perf_counter()
 
     def elapsed_time(self, end_event: Event) -> float:
-        """In milliseconds."""
+        """The milliseconds from this event to `end_event`."""
         is_timed = self._is_timed and end_event._is_timed
         if not is_timed or self._recorded is None or end_event._recorded is None:
             raise RuntimeError("both events must have enable_timing=True, and be recorded")
@@ -56,7 +56,7 @@ _DEFAULT_STREAM = Stream()
 
 @functools.cache
 def _brand() -> str:
-    import cpuinfo  # It takes about a second to answer.
+    import cpuinfo  # The query takes about a second, so its answer is cached.
 
     info = cpuinfo.get_cpu_info()
     return str(info.get("brand_raw") or info.get("arch_string_raw", ""))
@@ -114,7 +114,7 @@ class CpuAccelerator(Accelerator):
         return int(psutil.virtual_memory().available)
 
     def memory_stats(self, device_index: Index = None) -> dict[str, Any]:
-        """The process's resident size, and the largest that these methods have seen."""
+        """The process's resident size. The peak is the largest size seen by an earlier query."""
         import psutil
 
         resident = psutil.Process().memory_info().rss

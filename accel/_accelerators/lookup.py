@@ -1,6 +1,4 @@
-"""Hands out the accelerators."""
-
-from __future__ import annotations
+"""Finds the accelerator for a device, and the op for a tensor."""
 
 import functools
 from collections.abc import Callable
@@ -18,18 +16,18 @@ Op = TypeVar("Op")
 
 
 def get_accelerator(device: torch.device | str | int | None = None) -> Accelerator:
-    """The accelerator of `device`, or this process's best.
+    """The accelerator of `device`, or by default the best that this process sees.
 
-    The order is CUDA or ROCm, XPU, those of plug-ins, and the CPU.
-    `device` is a torch device, its name, an accelerator's name, or an index of the best.
+    The order of preference is CUDA or ROCm, XPU, plug-in vendors, and the CPU.
+    `device` is a torch device or its name, an accelerator's name, or the default's device index.
     """
     if device is None or type(device) is int:
         name, index = detect()[0], device
-    elif isinstance(device, str) and device_type(device) != device:  # Torch has no such name.
+    elif isinstance(device, str) and device_type(device) != device:  # Such as "rocm".
         name, index = device, None
     elif isinstance(device, (str, torch.device)):
         if isinstance(device, str) and (plugin := vendor_plugin(device.partition(":")[0])):
-            plugin.load()  # Until then, torch may not know the name.
+            plugin.load()  # Importing the plug-in may be what registers the name with torch.
         try:
             device = torch.device(device)
         except RuntimeError:
@@ -56,11 +54,11 @@ def _accelerator(name: str, index: int | None) -> Accelerator:
 
 
 def op_finder(name: str, unbuilt: Op) -> Callable[[object], Op]:
-    """A function from a tensor to the op that the builder `name` loads for its device."""
+    """Returns a function from a tensor to the op that builder `name` loads for its device."""
     ops: dict[torch.device, Op] = {}
 
     def find(tensor: object) -> Op:
-        # Loading cannot be traced, and the op's own checks say best what is wrong with an argument.
+        # Loading cannot be traced. For a non-tensor, the op's own checks give the best error.
         if torch.compiler.is_compiling() or not isinstance(tensor, torch.Tensor):
             return unbuilt
         device = tensor.device

@@ -1,4 +1,4 @@
-"""The public functions. Each finds the op of its tensors' device through that device's builder."""
+"""The public attention functions: `attention`, `explain` and `merge`."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def attention(q: Tensor, k: Cache, v: Cache, **options: Any) -> Any:
     """Attention on q's device and its current stream.
 
     q is `[B, Sq, Hq, D]`, k is `[B, Sk, Hkv, D]` and v is `[B, Sk, Hkv, Dv]`, with any strides.
-    It has gradients and forward-mode tangents, and follows autocast.
+    The call supports gradients and forward-mode tangents, and follows autocast.
     k and v may each be a `QuantizedKV` or an fp8 tensor.
     Returns `[B, Sq, Hq, Dv]` in q's dtype. A row that sees no key gives 0, with an LSE of -inf.
 
@@ -42,7 +42,7 @@ def attention(q: Tensor, k: Cache, v: Cache, **options: Any) -> Any:
         kv_lens, kv_starts: integer `[B]`. Sequence b's keys are the `kv_lens[b]` slots from
             `kv_starts[b]` of its own row or pages.
         block_table: integer `[B, max_pages]`. k and v are then `[pages, page_size, Hkv, D]`.
-        cu_seqlens_q, cu_seqlens_k: integer `[B + 1]` offsets. That side is then `[total, H, D]`.
+        cu_seqlens_q, cu_seqlens_k: integer `[B + 1]` offsets. Packed tensors are `[total, H, D]`.
         max_seqlen_q, max_seqlen_k: optional bounds on the packed lengths.
         scale: defaults to `D ** -0.5`.
         align: query i sits at p = i + keys - queries ("bottom_right"), or p = i ("top_left").
@@ -52,9 +52,9 @@ def attention(q: Tensor, k: Cache, v: Cache, **options: Any) -> Any:
             boolean with True for keep, and broadcasts to `[B, Hq, Sq, Sk]`.
         draft_mask: boolean `[B, Sq, Sq]`, True for keep, over each sequence's last Sq keys.
         sinks: `[Hq]` logits that join the softmax's denominator.
-        dropout_p: follows torch's generator.
+        dropout_p: the mask is drawn from torch's generator.
         return_lse: also returns the natural-log LSE, `[B, Hq, Sq]` (packed: `[Hq, total]`).
-        out_dtype: in place of q's. fp32 keeps partial results unrounded for `merge`.
+        out_dtype: defaults to q's. fp32 keeps partial results unrounded for `merge`.
         batch_invariant: a sequence's result has the same bits whatever else is in the batch.
         num_splits, backend: override the choices that `explain` shows.
     """
@@ -64,7 +64,7 @@ def attention(q: Tensor, k: Cache, v: Cache, **options: Any) -> Any:
 def explain(q: Tensor, k: Cache, v: Cache, **options: Any) -> Plan:
     """Which backend serves this `attention` call, and why the others do not.
 
-    It compiles and loads the kernel without running it, so it is also the way to warm up.
+    `explain` compiles and loads the kernel without running it, so it also serves as a warm-up.
     """
     return _op(q).explain(q, k, v, **options)
 
@@ -74,8 +74,8 @@ def merge(
 ) -> tuple[Tensor, Tensor]:
     """Combines attention over disjoint sets of keys into the output and LSE of their union.
 
-    The parts are laid out as `attention` returns them, in lists or stacked on axis 0. One whose
-    LSE is infinite, of either sign, saw no key, and its output is not used.
+    The parts are laid out as `attention` returns them, in lists or stacked on axis 0. A part whose
+    LSE is +inf or -inf saw no key, and its output is ignored.
     """
     first = outs[0] if isinstance(outs, (list, tuple)) and outs else outs
     return _op(first).merge(outs, lses, backend=backend)

@@ -59,9 +59,9 @@ def quantize_kv(
 
     Args:
         format: "fp8" (e4m3fn), "fp8_e4m3fnuz", "fp8_e5m2", "int8", "int4" or "mxfp4".
-        groups: for int4, the 1, 2, 4 or 8 runs of a head that have a scale and a shift each.
-        scale: for fp8 and int8, whether each "token", each "head" or the "tensor" has a scale; or
-            that scale itself, as a number or as an fp32 tensor with one for each head.
+        groups: for int4, splits a head into 1, 2, 4 or 8 groups, each with a scale and a shift.
+        scale: for fp8 and int8, one scale per "token", per "head" or per "tensor"; or the scale's
+            value, as a number or as an fp32 tensor with one element per head.
     """
     return _op(x).quantize_kv(x, format, groups=groups, scale=scale, backend=backend)
 
@@ -93,7 +93,7 @@ def append_kv(
         cu_seqlens: integer `[B + 1]` offsets. The new tokens are then `[total, H, D]`.
         rotary_cos, rotary_sin: `[positions, pairs]`. They rotate the first `2 * pairs` elements.
         rotary_interleaved: pairs elements (2n, 2n + 1), rather than (n, n + pairs).
-        positions: integer, one for each new token. They default to the slots.
+        positions: integer, one for each new token. A token's default position is its slot.
         q: queries to rotate likewise, in the same launch.
 
     Returns:

@@ -20,7 +20,7 @@ _op = op_finder("scaled_matmul", ScaledMatmulOp())
 def quantize_mx(w: Tensor, format: str, *, backend: str | None = None) -> QuantizedMX:
     """Quantises `[..., K]` to "mxfp4" or "mxfp8", in blocks of 32 along K.
 
-    It rounds to the nearest code, with ties to even, and saturates. No gradient flows back to `w`.
+    Values round to the nearest code, ties to even, and saturate. No gradient flows back to `w`.
     """
     return _op(w).quantize_mx(w, format, backend=backend)
 
@@ -35,7 +35,7 @@ def scaled_matmul(
 ) -> Tensor:
     """`x @ w.T + bias`, for x `[..., K]`, w `[N, K]` and bias `[N]`.
 
-    A plain x and the bias have gradients.
+    Gradients flow to the bias, and to x if it is not quantised.
 
     Args:
         out_dtype: defaults to x's, or to bfloat16 if x is scaled.
@@ -48,12 +48,12 @@ def scaled_matmul(
 class MXLinear(nn.Module):
     """Stands in for `nn.Linear`, with frozen, block-scaled weights.
 
-    A new one holds zeros, to be filled by `load_state_dict`. `from_linear` and `from_weight` make
-    one from weights. `dtype` is that of the bias.
+    A new module holds zeros, to be filled by `load_state_dict`. `from_linear` and `from_weight`
+    build a module from existing weights. `dtype` applies only to the bias.
     """
 
-    __module__ = "accel"  # A saved model names the class, so the name must outlast this module's.
-    _version = 1  # Of its state dict.
+    __module__ = "accel"  # Saved models name the class, so its path must survive a file move.
+    _version = 1  # The version of the state dict.
     blocks: Tensor
     scales: Tensor
     bias: nn.Parameter | None
@@ -72,7 +72,7 @@ class MXLinear(nn.Module):
         self.in_features = check_count("in_features", in_features, 0)
         self.out_features, self.format = check_count("out_features", out_features, 0), format
         shape = out_features, mx.count_blocks("in_features", in_features), mx.block_bytes(format)
-        # As bytes, which `to(dtype)` leaves alone.
+        # The buffers are uint8, so that `module.to(dtype)` leaves them alone.
         self.register_buffer("blocks", torch.zeros(shape, dtype=torch.uint8, device=device))
         self.register_buffer("scales", torch.zeros(shape[:2], dtype=torch.uint8, device=device))
         zeros = torch.zeros(out_features, dtype=dtype, device=device)
@@ -80,7 +80,7 @@ class MXLinear(nn.Module):
 
     @classmethod
     def from_weight(cls, weight: QuantizedMX, bias: Tensor | None = None) -> MXLinear:
-        """It shares their memory."""
+        """A module that shares memory with `weight` and `bias`."""
         if not isinstance(weight, QuantizedMX):
             raise TypeError(f"weight: expected a QuantizedMX, got {type(weight).__name__}")
         check_shape("weight", weight, ("out_features", None), ("in_features", None))
@@ -94,19 +94,18 @@ class MXLinear(nn.Module):
 
     @classmethod
     def from_linear(cls, linear: nn.Linear, format: str = "mxfp4") -> MXLinear:
-        """Quantises its weight, and shares its bias."""
+        """A module with `linear`'s weight quantised, and its bias shared."""
         if not isinstance(linear, nn.Linear):
             raise TypeError(f"linear: expected an nn.Linear, got {type(linear).__name__}")
-        return cls.from_weight(quantize_mx(linear.weight, format), linear.bias).train(
-            linear.training
-        )
+        weight = quantize_mx(linear.weight, format)
+        return cls.from_weight(weight, linear.bias).train(linear.training)
 
     def _load_from_state_dict(
         self, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *others: Any
     ) -> None:
         # Formats such as safetensors keep no metadata.
         check_saved_version("MXLinear", metadata.get("version", 1), MXLinear._version)
-        # Copying would convert codes by value, so they are checked and taken as bytes.
+        # Loading would cast fp8 codes to uint8 by value, so view them as bytes first.
         names = f"{prefix}blocks", f"{prefix}scales"
         for name, dtypes in zip(names, (mx.BLOCK_DTYPES, mx.SCALE_DTYPES), strict=True):
             if name in state:

@@ -10,7 +10,7 @@ from .validate import check_cache
 
 
 class AppendCall(NamedTuple):
-    """The arguments of `accel.append_kv`. A `kv_lens` that was given as an int is `start`."""
+    """The arguments of `accel.append_kv`. An int `kv_lens` is stored in `start`."""
 
     k_cache: Cache
     v_cache: Cache | None
@@ -43,12 +43,12 @@ def batch_of(call: AppendCall) -> int:
 
 
 def capacity_of(call: AppendCall) -> int:
-    """The slots that each sequence has."""
+    """The number of cache slots per sequence."""
     return call.k_cache.shape[1] * (1 if call.block_table is None else call.block_table.shape[1])
 
 
 def validate_append(call: AppendCall) -> None:
-    """Reads shapes and options, and never a tensor's values."""
+    """Checks shapes and options. Tensor values are never read."""
     k = check_tensor("k", call.k, FLOATS, call.k)
     for name in ("kv_lens", "block_table", "cu_seqlens", "positions"):
         if getattr(call, name) is not None:
@@ -57,9 +57,8 @@ def validate_append(call: AppendCall) -> None:
     check_shape("k", k, *[(label, None) for label in (*labels, "kv_heads", "dim")])
     tokens = [(label, k.shape[axis]) for axis, label in enumerate(labels)]
     if call.cu_seqlens is not None and (call.cu_seqlens.dim() != 1 or not len(call.cu_seqlens)):
-        raise ValueError(
-            f"cu_seqlens: expected shape [batch + 1], got {list(call.cu_seqlens.shape)}"
-        )
+        shape = list(call.cu_seqlens.shape)
+        raise ValueError(f"cu_seqlens: expected shape [batch + 1], got {shape}")
     batch = ("batch", batch_of(call))
     if call.kv_lens is not None:
         check_shape("kv_lens", call.kv_lens, batch)

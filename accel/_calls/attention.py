@@ -15,7 +15,7 @@ Result = tuple[Tensor, Tensor | None]
 
 
 class AttentionCall(NamedTuple):
-    """The arguments of `accel.attention`, tensors first. Every front lowers to this.
+    """The arguments of `accel.attention`, tensors first. Every front translates to this record.
 
     The custom ops' schema and the kernels' argument lists are derived from these fields.
     """
@@ -60,24 +60,24 @@ TENSOR_NAMES = AttentionCall._fields[:TENSOR_COUNT]
 SCALAR_TYPES = dict(list(get_type_hints(AttentionCall).items())[TENSOR_COUNT:])
 OPTION_TENSORS = TENSOR_NAMES[3:]
 INPUTS = (*TENSOR_NAMES, "k_scales", "v_scales")
-"""The names of what `tensors_of` returns."""
+"""The names of the tensors that `tensors_of` returns, in order."""
 RANKS = {"block_table": 2, "bias": 4, "draft_mask": 3, "alibi_slopes": 2}
-"""The axes that a kernel sees of each option's tensor, where that is not 1."""
+"""The rank at which a kernel sees each optional tensor. Unlisted tensors have rank 1."""
 _DEFAULTS = tuple(AttentionCall._field_defaults.items())
 RAGGED_FEATURES = ("kv_lens", "kv_starts", "cu_seqlens_q", "cu_seqlens_k")
 QUANTIZED = "quantised caches"
 
 
-# Code that torch.compile traces calls these, since torch 2.8 cannot trace a named tuple's property.
+# Traced code calls these functions directly: torch 2.8 cannot trace a named tuple's property.
 def tensors_of(call: AttentionCall) -> tuple[Tensor | None, ...]:
-    """The tensor fields, with a quantised cache's codes in its place; then K's and V's scales."""
+    """The tensor fields, with codes in place of a quantised cache; then K's and V's scales."""
     (k, k_scales, _), (v, v_scales, _) = parts_of(call.k), parts_of(call.v)
     others: Any = tuple(call)[3:TENSOR_COUNT]
     return call.q, k, v, *others, k_scales, v_scales
 
 
 def with_qkv(call: AttentionCall, q: Tensor, k: Cache, v: Cache) -> AttentionCall:
-    """`_replace`, in a third of the time."""
+    """`call._replace(q=q, k=k, v=v)`, but three times as fast."""
     return AttentionCall._make((q, k, v, *call[3:]))
 
 
@@ -118,34 +118,34 @@ class Options(TypedDict, total=False):
 
 @dataclass(frozen=True)
 class AttentionSpec:
-    """What dispatch and tuning know of a valid `AttentionCall`."""
+    """The tensor-free summary of a valid `AttentionCall`, for dispatch and tuning."""
 
     dtype: torch.dtype
     out_dtype: torch.dtype
     batch: int
     queries: int
-    """Queries per sequence; when they are packed, in all sequences."""
+    """Queries per sequence, or the total if they are packed."""
     slots: int
-    """Key slots per sequence; when they are packed, in all sequences."""
+    """Key slots per sequence, or the total if they are packed."""
     q_heads: int
     kv_heads: int
     head_dim: int
     value_dim: int
     max_queries: int
     max_keys: int
-    """Like `max_queries`, a bound for one sequence: the caller's, or else the tensor's."""
+    """`max_queries` and `max_keys` bound one sequence: the caller's bound, or the tensor's size."""
     pages: int
     page_size: int
-    """Both are 0 unless the cache is paged."""
+    """`pages` and `page_size` are 0 unless the cache is paged."""
     scale: float
     left: int | None
     right: int | None
-    """With `left`, the window. Causal attention has `right == 0`."""
+    """`left` and `right` are the window's sides. Causal attention has `right == 0`."""
     k_encoding: Encoding | None
     v_encoding: Encoding | None
-    """None unless that cache is quantised."""
+    """An encoding is None unless its cache is quantised."""
     features: tuple[str, ...]
-    """The options in use, and the derivatives needed. A backend must declare each to serve it."""
+    """The options in use and the derivatives needed. A backend must declare all of them."""
 
     @property
     def group(self) -> int:

@@ -1,4 +1,4 @@
-"""Checks the values of lengths, offsets, pages and positions: on a CPU, where that costs no sync.
+"""Checks the values of lengths, offsets, pages and positions, only on a CPU, to avoid a sync.
 
 A tracer or a `torch.func` transform hides the values, so there the check runs inside a custom op.
 """
@@ -33,10 +33,10 @@ def checked_append(call: AppendCall) -> AppendCall:
 
 
 def check_start(call: AppendCall) -> None:
-    """For lengths that were given as an int, and so are known on any device."""
-    is_even = call.cu_seqlens is None and batch_of(call) > 0
-    known = _rotary_positions(call) if call.positions is None else 0
-    _check_room("kv_lens", call.start, call.k.shape[1] if is_even else 0, capacity_of(call), known)
+    """Checks a `kv_lens` that was given as an int, which needs no sync on any device."""
+    count = call.k.shape[1] if call.cu_seqlens is None and batch_of(call) > 0 else 0
+    rotary_len = _rotary_positions(call) if call.positions is None else 0
+    _check_room("kv_lens", call.start, count, capacity_of(call), rotary_len)
 
 
 def _rotary_positions(call: AppendCall) -> int:
@@ -49,7 +49,7 @@ def _checked(call: Call, kind: str, names: Sequence[str], sizes: list[int]) -> C
     if not given or not given[0].is_cpu:
         return call
     if torch.compiler.is_compiling():
-        # The compiler would drop an op whose result is unused, so the indices depend on it.
+        # The compiler would drop an op whose result is unused, so add its 0 to each index.
         zero, pairs = _check_op(kind, indices, sizes), zip(call._fields, tuple(call), strict=True)
         fields: Any = [x + zero if name in names and x is not None else x for name, x in pairs]
         return type(call)(*fields)
@@ -97,25 +97,25 @@ def _check_attention(indices: Indices, sizes: Sequence[int]) -> None:
 
 def _check_append(indices: Indices, sizes: Sequence[int]) -> None:
     kv_lens, table, offsets, positions = indices
-    batch, tokens, start, pages, page_size, capacity, known = sizes
+    batch, tokens, start, pages, page_size, capacity, rotary_len = sizes
     counts = [tokens] * batch if offsets is None else _packed_lengths("", offsets, tokens, tokens)
     starts = [start] * batch if kv_lens is None else kv_lens.tolist()
+    slot_limit = rotary_len if positions is None else 0  # By default, position = slot.
     for b, (first, count) in enumerate(zip(starts, counts, strict=True)):
-        _check_room(f"kv_lens[{b}]", first, count, capacity, known if positions is None else 0)
+        _check_room(f"kv_lens[{b}]", first, count, capacity, slot_limit)
     _check_pages(table, starts, counts, pages, page_size)
     if positions is not None:
         given = positions.flatten()[: sum(counts)]
-        for position in given[torch.logical_or(given < 0, given >= known)][:1].tolist():
-            raise ValueError(f"positions: expected 0 to {known - 1}, got {position}")
+        for position in given[torch.logical_or(given < 0, given >= rotary_len)][:1].tolist():
+            raise ValueError(f"positions: expected 0 to {rotary_len - 1}, got {position}")
 
 
 def _check_room(name: str, start: int, count: int, capacity: int, positions: int) -> None:
     if not 0 <= start <= capacity - count:
         raise ValueError(f"{name}: expected room for {count} more in {capacity} slots, got {start}")
-    if positions and count and start + count > positions:
-        raise ValueError(
-            f"rotary_cos: expected at least {start + count} positions, got {positions}"
-        )
+    end = start + count
+    if positions and count and end > positions:
+        raise ValueError(f"rotary_cos: expected at least {end} positions, got {positions}")
 
 
 def _check_pages(

@@ -1,4 +1,4 @@
-"""One block-scaled product: its arguments, their checks, and their tensor-free summary."""
+"""One block-scaled matmul call: its arguments, their checks, and their tensor-free summary."""
 
 import math
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from accel._quant.mx import QuantizedMX, block_bytes
 
 
 class MatmulCall(NamedTuple):
-    """The arguments of `accel.scaled_matmul`, with each scaled factor in its parts."""
+    """The arguments of `accel.scaled_matmul`, with quantised operands as codes and scales."""
 
     x: Tensor
     x_scales: Tensor | None
@@ -39,7 +39,7 @@ class MatmulSpec:
     w_format: str
     x_format: str | None
     dtype: torch.dtype
-    """What the weights are rounded to: x's dtype, or if x is scaled, bfloat16."""
+    """The dtype that the weights are decoded to: x's, or bfloat16 if x is quantised."""
     out_dtype: torch.dtype
     bias_dtype: torch.dtype | None = None
 
@@ -68,7 +68,7 @@ def as_matmul_call(
 
 
 def _check_parts(name: str, data: Tensor, scales: Tensor, format: str | None) -> None:
-    """A module's buffers can be cast or replaced after they were checked."""
+    """Checks codes and scales again, as a module's buffers can be cast or replaced at any time."""
     check_tensor(f"{name}'s blocks", data, (torch.uint8,), data)
     check_tensor(f"{name}'s scales", scales, (torch.uint8,), data)
     *rows, width = data.shape
@@ -78,7 +78,7 @@ def _check_parts(name: str, data: Tensor, scales: Tensor, format: str | None) ->
 
 
 def validate_matmul(call: MatmulCall) -> MatmulSpec:
-    """Reads shapes and options, and never a tensor's values."""
+    """Checks shapes and options. Tensor values are never read."""
     if call.w.dim() != 2:
         raise ValueError(f"w: expected 2 axes, [N, K], got {call.w.dim()}; index one expert's")
     _check_parts("w", call.w, call.w_scales, call.w_format)

@@ -13,7 +13,7 @@ _SCHEMA_TYPES = {
     bool: "bool", float: "float", str: "str", float | None: "float?", int | None: "SymInt?",
     str | None: "str?", torch.dtype | None: "ScalarType?",
 }  # fmt: skip
-# A schema has no type for a window, so its two sides are passed apart.
+# A schema has no type for a window, so its two sides are separate arguments.
 _SCALARS = tuple(name for name in SCALAR_TYPES if name != "window")
 SCHEMA = ", ".join([
     *(f"Tensor{'?' * (name not in ('q', 'k', 'v'))} {name}" for name in INPUTS),

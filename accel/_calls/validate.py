@@ -35,7 +35,7 @@ from .attention import (
 
 _WIDEST_WINDOW = 1 << 40  # Wider than any cache, and far from overflowing int64.
 _LARGEST_FP32 = 3e38
-# The other tensors hold indices.
+# The optional tensors that are not listed here hold integer indices.
 _DTYPES = {
     "bias": (*FLOATS, torch.bool),
     "draft_mask": (torch.bool,),
@@ -45,7 +45,7 @@ _DTYPES = {
 
 
 def validate(call: AttentionCall) -> AttentionSpec:
-    """Reads shapes and options, and never a tensor's values."""
+    """Checks shapes and options. Tensor values are never read."""
     _check_types(call)
     _check_options(call)
     batch, queries = _query_layout(call)
@@ -55,9 +55,8 @@ def validate(call: AttentionCall) -> AttentionSpec:
     if head_dim == 0 or value_dim == 0:
         raise ValueError(f"q, v: expected head sizes above 0, got {head_dim} and {value_dim}")
     if q_heads == 0 or kv_heads == 0 or q_heads % kv_heads:
-        raise ValueError(
-            f"q: expected a positive multiple of k's {kv_heads} heads, got {q_heads} heads"
-        )
+        expected = f"a positive multiple of k's {kv_heads} heads"
+        raise ValueError(f"q: expected {expected}, got {q_heads} heads")
 
     left, right = window_sides(call.window)
     spec = AttentionSpec(
@@ -157,7 +156,7 @@ def _query_layout(call: AttentionCall) -> tuple[int, int]:
 
 
 def _key_layout(call: AttentionCall, batch: int) -> tuple[int, int]:
-    """The key slots and the page size."""
+    """The number of key slots, and the page size (0 if the cache is not paged)."""
     k, table = call.k, call.block_table
     outer: list[tuple[str, int | None]]
     if call.cu_seqlens_k is not None:
@@ -221,7 +220,7 @@ def _features(call: AttentionCall) -> tuple[str, ...]:
         used.append(QUANTIZED)
     needs = context_needs(tensors_of(call))
     slopes = call.alibi_slopes
-    # A checkpoint's two passes must drop the same weights, so grad mode must not part them.
+    # Both passes of a checkpoint need the same dropout mask, so grad mode must not pick a backend.
     is_learnt = "dropout_p" in used and slopes is not None and slopes.requires_grad
     if is_learnt or (GRADIENTS in needs and GRADIENTS in context_needs([slopes])):
         used.append(SLOPE_GRADIENTS)

@@ -18,9 +18,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(dest="command", required=True)
     for name, module in _COMMANDS.items():
         summary = module.__doc__
-        module.configure(
-            commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        )
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        module.configure(command)
     arguments = parser.parse_args(argv)
     try:
         return int(_COMMANDS[arguments.command].run(arguments))

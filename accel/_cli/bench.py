@@ -1,7 +1,5 @@
 """Run decode attention, and show its backend, its error and its speed beside torch's SDPA."""
 
-from __future__ import annotations
-
 import argparse
 import functools
 
@@ -25,7 +23,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def _plain_sdpa(call: AttentionCall, keys: int) -> Thunk:
-    """SDPA has no pages and no formats, so it is handed a plain copy, made outside its time."""
+    """SDPA takes no paged or quantised cache, so it gets a dense copy, made before the timing."""
 
     def heads_first(given: Cache) -> Tensor:
         cache = given if isinstance(given, Tensor) else given.dequantize(call.q.dtype)
@@ -51,7 +49,7 @@ def run(arguments: argparse.Namespace) -> int:
     first = calls[0]
     print(f"{'device:':<15}{accelerator.product_name()}\n{'workload:':<15}{workload}")
     print(op.explain(first.q, first.k, first.v, **first.options))
-    thunks = [functools.partial(op.attention, p.q, p.k, p.v, **p.options) for p in calls]
+    thunks = [functools.partial(op.attention, x.q, x.k, x.v, **x.options) for x in calls]
     error = relative_error(thunks[0](), reference_output(first))
     limit = TOLERANCE[workload.dtype]
     print(f"{'error:':<15}{error:.1e} relative to the reference (limit {limit:.0e})")
@@ -61,6 +59,6 @@ def run(arguments: argparse.Namespace) -> int:
     repeats = 3 if device.type == "cpu" else 15
     own = device_microseconds(thunks, device, repeats)
     print(f"{'accel:':<15}{own:.1f} us, {workload.cache_bytes / own / 1e3:.1f} GB/s", flush=True)
-    sdpa = device_microseconds([_plain_sdpa(p, keys) for p in calls], device, repeats)
+    sdpa = device_microseconds([_plain_sdpa(call, keys) for call in calls], device, repeats)
     print(f"{'torch SDPA:':<15}{sdpa:.1f} us; accel is {sdpa / own:.2f}x as fast")
     return 0

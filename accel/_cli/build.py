@@ -23,9 +23,8 @@ from . import flags, pool
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "ops", nargs="*", help="default: those that the build flags ask for, or all"
-    )
+    default_ops = "those that the build flags ask for, or all"
+    parser.add_argument("ops", nargs="*", help=f"default: {default_ops}")
     parser.add_argument("--targets", help='such as "sm90;gfx942" (default: ACCEL_TARGETS)')
     parser.add_argument("--jobs", type=flags.positive, help="compilers to run at once")
     flags.add_model(parser)
@@ -47,12 +46,12 @@ def _plugins(names: list[str]) -> list[Plugin]:
         for plugin in plugins:
             plugin.load()
         return plugins
-    wishes = {}
+    build_flags = {}
     for plugin in OP_BUILDERS.plugins:
         with _skipping_broken(is_named=False):
-            wishes[plugin] = plugin.load()._build_wish()
-    asked = [plugin for plugin, wish in wishes.items() if wish]
-    return asked or [plugin for plugin, wish in wishes.items() if wish is None]
+            build_flags[plugin] = plugin.load()._build_flag()
+    asked = [plugin for plugin, flag in build_flags.items() if flag]
+    return asked or [plugin for plugin, flag in build_flags.items() if flag is None]
 
 
 def _devices(typed: str | None) -> list[Device]:
@@ -66,7 +65,7 @@ def _devices(typed: str | None) -> list[Device]:
 
 
 def _jobs(plugin: Plugin, device: Device, model: Workload | None, is_named: bool) -> list[Job]:
-    """What cannot be done is an error for an op that was named, and otherwise a note."""
+    """The op's jobs. If it cannot be built, raises if the user named it, or else prints a note."""
     with plugin.blamed("listing its jobs"):
         builder: OpBuilder = plugin.load()(device)
         reasons = "; ".join(builder._cannot_compile())
@@ -76,7 +75,7 @@ def _jobs(plugin: Plugin, device: Device, model: Workload | None, is_named: bool
             raise TypeError(f"expected a list of accel.Job, got {jobs!r}")
     if reasons:
         note = f"cannot compile {plugin.name} for {device}: {reasons}"
-        # Where accel's own kernels should compile and do not, the installation is at fault.
+        # A built-in op that cannot compile for a built-in vendor means a broken installation.
         is_error = is_named or (plugin.is_built_in and device.vendor in VENDORS)
     elif model and for_model is None:
         note, is_error = f"{plugin.name} is not built for a model's shape", is_named
@@ -92,9 +91,8 @@ def _count_failures(work: list[tuple[Job, Device]], workers: int) -> int:
     failed = 0
     with pool.compilers(workers) as compilers:
         futures = [compilers.submit(pool.compile_job, job, device) for job, device in work]
-        for (job, device), future in zip(
-            work, tqdm(futures, unit="kernel", disable=None), strict=True
-        ):
+        progress = tqdm(futures, unit="kernel", disable=None)
+        for (job, device), future in zip(work, progress, strict=True):
             try:
                 fault = future.result()
             except BrokenProcessPool:

@@ -62,7 +62,7 @@ def workload(arguments: argparse.Namespace, lens: tuple[int, ...]) -> Workload:
 
 
 def device(arguments: argparse.Namespace) -> torch.device:
-    """Also makes it the current one."""
+    """The device that `--device` names, which is also made the current device."""
     typed = arguments.device
     accelerator = accel.get_accelerator(int(typed) if typed and typed.isdigit() else typed)
     chosen = torch.empty(0, device=accelerator.device()).device

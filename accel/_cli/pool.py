@@ -1,6 +1,4 @@
-"""Compiles kernels in other processes: side by side, and where a compiler's crash is survived."""
-
-from __future__ import annotations
+"""Compiles kernels in worker processes, for parallelism and to survive a compiler's crash."""
 
 import contextlib
 import multiprocessing
@@ -14,7 +12,7 @@ from accel._platform.device import Device
 from accel.kernels.runtime.failures import root_cause
 from accel.op_builder.common.hooks import Job
 
-_MOST_WORKERS = 16  # Each holds a copy of torch.
+_MOST_WORKERS = 16  # Each worker holds its own copy of torch in memory.
 
 
 def default_workers() -> int:
@@ -23,7 +21,7 @@ def default_workers() -> int:
 
 
 def _follow_parent() -> None:
-    """The parent decides what an interrupt means, and no worker outlives it."""
+    """Leaves Ctrl-C to the parent process, and makes this worker exit when the parent does."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     parent = multiprocessing.parent_process()
 
@@ -45,7 +43,7 @@ def compilers(workers: int) -> Iterator[ProcessPoolExecutor]:
 
 
 def compile_job(job: Job, device: Device) -> str | None:
-    """Leaves the kernel in Triton's cache, or returns why not."""
+    """Compiles the kernel into Triton's cache. Returns None, or the cause of a failure."""
     try:
         job.compile(device)
     except (Exception, SystemExit) as error:  # Not all of Triton's exceptions can be pickled.

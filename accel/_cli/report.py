@@ -1,7 +1,5 @@
 """Show the devices, versions, ops and plug-ins, and why any backend is unavailable."""
 
-from __future__ import annotations
-
 import argparse
 import contextlib
 import dataclasses
@@ -74,7 +72,7 @@ def _op(plugin: Plugin, device: Device) -> dict[str, Any]:
         "builder": plugin.class_name,
         "distribution": plugin.distribution,
         "compatible": is_compatible,
-        "build_ahead": bool(kind._build_wish()),
+        "build_ahead": bool(kind._build_flag()),
         "backends": {name: {"available": not x, "reasons": x} for name, x in backends.items()},
     }
 

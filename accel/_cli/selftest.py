@@ -20,12 +20,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def _outcome(check: Check, backend: str, device: torch.device) -> tuple[str, str]:
-    """A verdict, and the error or the cause."""
+    """The verdict, with the relative error or the cause of the failure."""
     torch.manual_seed(0)
     try:
         error = float(check.error(backend, device))
-    except (Exception, SystemExit) as failure:  # Whatever it is, it belongs in the table.
-        # A backend may refuse a call. It may not take one on and then fail to build it.
+    except (Exception, SystemExit) as failure:  # Every kind of failure belongs in the table.
+        # Refusing a call is allowed. Accepting it and then failing to build (a __cause__) is not.
         is_refusal = isinstance(failure, accel.BackendError) and failure.__cause__ is None
         return "not run" if is_refusal else "FAILED", root_cause(failure).strip()
     return "ok" if error <= check.tolerance else "FAILED", f"{error:.1e}"
@@ -58,9 +58,8 @@ def run(arguments: argparse.Namespace) -> int:
     plugins = [find_plugin(name) for name in arguments.ops] or OP_BUILDERS.plugins
     torch_device = flags.device(arguments)
     device = describe(torch_device)
-    print(
-        f"{accel.get_accelerator(torch_device).product_name()} ({device.arch})\n{versions_line()}"
-    )
+    name = accel.get_accelerator(torch_device).product_name()
+    print(f"{name} ({device.arch})\n{versions_line()}")
     verdicts = []
     for plugin in plugins:
         try:

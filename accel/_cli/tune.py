@@ -46,7 +46,7 @@ def _saved_rows(path: Path, device: Device) -> list[Row]:
 
 
 def _save(path: Path, device: Device, row: Row) -> None:
-    # Read again, in case another process has added to it.
+    # Read the table again, in case another process has added rows.
     others = [old for old in _saved_rows(path, device) if (old.op, old.key) != (row.op, row.key)]
     # The first row that covers a call wins, so broader rows go last.
     table.write(path, sorted([*others, row], key=lambda row: -len(row.key)))
@@ -76,7 +76,7 @@ def run(arguments: argparse.Namespace) -> int:
     lens = (arguments.keys,) * (arguments.batch or 0)
     builder = find_plugin(arguments.op).load()
     tasks, path = list(builder._tuning_tasks(device, model, lens)), user_table(device)
-    _saved_rows(path, device)  # Better to fail now than after the first search.
+    _saved_rows(path, device)  # Report a broken table now, not after the first search.
     table.check_writable(path)
 
     saved, status = 0, 0
@@ -92,7 +92,7 @@ def run(arguments: argparse.Namespace) -> int:
                     best = tuner.best(_compiled(pending, deadline, progress), deadline)
                     for config in tuner.wrong:
                         progress.write(f"{config} gave a wrong result", file=sys.stderr)
-                    del tuner  # Its caches, before the next are made.
+                    del tuner  # Free its tensors before the next tuner allocates.
                     if best is not None:
                         _save(path, device, Row(op, key, best, (device.name, triton.__version__)))
                         saved += 1

@@ -31,7 +31,7 @@ def check_tensor(name: str, value: object, dtypes: Collection[torch.dtype], like
 
 
 def check_shape(name: str, tensor: Shaped, *axes: tuple[str, int | None]) -> None:
-    """Each axis is a label, and a size or None for any."""
+    """Each of `axes` is (label, size). A size of None matches any size."""
     if len(tensor.shape) != len(axes) or any(
         size is not None and size != actual
         for (_, size), actual in zip(axes, tensor.shape, strict=True)
@@ -41,7 +41,7 @@ def check_shape(name: str, tensor: Shaped, *axes: tuple[str, int | None]) -> Non
 
 
 def check_count(name: str, value: Any, least: int) -> Any:
-    """As a Python integer, since NumPy's wrap around."""
+    """Checks an integer >= `least`. A NumPy integer can overflow, so it is returned as an int."""
     if isinstance(value, bool) or not isinstance(value, (int, numbers.Integral, torch.SymInt)):
         raise TypeError(f"{name}: expected an int, got {type(value).__name__}")
     if value < least:
@@ -72,6 +72,6 @@ def check_saved_version(name: str, found: object, expected: int) -> None:
 
 
 def one_of(choices: Iterable[object]) -> str:
-    """For a message, such as "1, 2 or 4"."""
+    """Joins choices for a message, as in "1, 2 or 4"."""
     *others, last = map(str, choices)
     return f"{', '.join(others)} or {last}" if others else last

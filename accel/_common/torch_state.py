@@ -1,6 +1,4 @@
-"""What a call needs beyond its options, which a kernel on raw memory would silently drop."""
-
-from __future__ import annotations
+"""Reads torch's autograd, autocast and tracing state, which a raw kernel launch would ignore."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -20,9 +18,9 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 _CAST = (torch.float16, torch.bfloat16, torch.float32)
 
-# Torch has no public way to ask what follows. The tests hold these names to each supported release.
+# Torch has no public API for these queries. The tests check the names on each supported release.
 _functorch = torch._C._functorch
-is_any_autocast_enabled = torch._C._is_any_autocast_enabled  # Quicker than asking for a device.
+is_any_autocast_enabled = torch._C._is_any_autocast_enabled  # Faster than a per-device query.
 
 
 def in_dual_level() -> bool:
@@ -38,24 +36,24 @@ def has_tangents(tensors: Sequence[torch.Tensor | None]) -> bool:
 
 
 def is_watched() -> bool:
-    """Whether a tracer or a dispatch mode is looking, which sees only ops and not launches."""
+    """Whether a tracer or dispatch mode is active. Either sees torch ops, but no Triton launch."""
     return torch._C._len_torch_dispatch_stack() > 0
 
 
 def are_plain(gradients: Sequence[torch.Tensor | None]) -> bool:
-    """Whether a backward pass may hand these to a kernel, and nothing will differentiate that."""
+    """Whether `gradients` can go to a raw kernel: nothing batches, traces or differentiates it."""
     is_batched = any(x is not None and _functorch.is_legacy_batchedtensor(x) for x in gradients)
     return not (is_batched or torch.is_grad_enabled() or is_watched() or context_needs(gradients))
 
 
 def refuse_tangents() -> None:
-    """For a custom op, which would drop them."""
+    """Raises under forward-mode AD, because a custom op would drop the tangents silently."""
     if in_dual_level():
         raise RuntimeError("an exported op of accel has no forward derivative; call it eagerly")
 
 
 def _is_one_jvp() -> bool:
-    if torch.compiler.is_compiling():  # It would differentiate a custom op's forward, to zero.
+    if torch.compiler.is_compiling():  # A compiled jvp would give a custom op zero tangents.
         return False
     stack = [interpreter.key() for interpreter in _functorch.get_interpreter_stack() or ()]
     return stack in ([], [_functorch.TransformType.Jvp])
@@ -68,6 +66,7 @@ def _unwrapped(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def context_needs(tensors: Sequence[torch.Tensor | None]) -> tuple[str, ...]:
+    """The features, such as GRADIENTS, that torch's state demands of a call on `tensors`."""
     given = [t for t in tensors if t is not None]
     needs = [TANGENTS if _is_one_jvp() else TRANSFORMS] if transforms_active() else []
     if TANGENTS in needs:
@@ -83,7 +82,7 @@ def context_needs(tensors: Sequence[torch.Tensor | None]) -> tuple[str, ...]:
 
 
 def autocast(q: Any, k: Any, v: Any) -> tuple[Any, Any, Any]:
-    """Casts the plain floats among them as autocast does SDPA's."""
+    """Casts the fp16, bf16 and fp32 tensors among q, k and v, as autocast does for SDPA."""
     if not isinstance(q, torch.Tensor) or q.is_meta or not torch.is_autocast_enabled(q.device.type):
         return q, k, v
     dtype = torch.get_autocast_dtype(q.device.type)
@@ -92,13 +91,13 @@ def autocast(q: Any, k: Any, v: Any) -> tuple[Any, Any, Any]:
 
 
 def constant_while_tracing(function: F) -> F:
-    """`torch.compiler.assume_constant_result`, which would import the compiler, and so Triton."""
+    """`torch.compiler.assume_constant_result`, without importing the compiler and Triton."""
     vars(function)["_dynamo_marked_constant"] = True
     return function
 
 
 def register_container(kind: type, assemble: Callable[..., Any], fields: Sequence[str]) -> None:
-    """Lets torch load, trace and export a class that is `assemble(_data, _scales, *fields)`."""
+    """Lets torch load, trace and export `kind`. `assemble(_data, _scales, *fields)` rebuilds it."""
 
     def flatten(x: Any) -> Any:
         leaves = [x._data] if x._scales is None else [x._data, x._scales]

@@ -18,7 +18,7 @@ from .vendors import (
 
 
 def detect() -> tuple[str, str]:
-    """The default accelerator's name, and why."""
+    """The default accelerator's name, and the reason for choosing it."""
     if override := env.accelerator():
         variable, name = override
         if variable == "DS_ACCELERATOR":  # DeepSpeed names torch's device type, not the vendor.
@@ -34,11 +34,11 @@ def detect() -> tuple[str, str]:
 
 
 def _counts() -> Iterator[tuple[str, int]]:
-    """In order of preference, and lazily: where there is a GPU, no plug-in is imported."""
+    """Device counts by vendor, best first. Lazy, so that no plug-in is imported if a GPU exists."""
     for name in GPU_VENDORS:
         yield name, visible_count(name)
     for plugin in ACCELERATORS.plugins:
-        with contextlib.suppress(PluginError):  # The report shows it.
+        with contextlib.suppress(PluginError):  # `accel report` shows the error.
             yield plugin.name, count_devices(plugin)
 
 

@@ -1,4 +1,4 @@
-"""Facts about one device, as plain data."""
+"""`Device`, which describes one device as plain data, and the functions that make one."""
 
 import functools
 import platform
@@ -21,7 +21,7 @@ from .vendors import (
 
 @dataclass(frozen=True)
 class Device:
-    """What tuning and compiling need to know of a device. It holds no runtime handle."""
+    """The properties of a device that tuning and compiling need, with no runtime handle."""
 
     vendor: str
     arch: str
@@ -29,7 +29,7 @@ class Device:
     compute_units: int = 1
     warp_size: int = 32
     shared_memory: int = 0
-    """Bytes that one program may use."""
+    """The bytes of shared memory that one program may use."""
 
     @property
     def capability(self) -> tuple[int, int]:
@@ -58,7 +58,7 @@ def vendor_of(device: torch.device) -> str:
 
 
 def describe(device: torch.device) -> Device:
-    """The facts of `device`, or of the current one if it has no index. Starts a GPU's runtime."""
+    """Describes `device`, or the current device if it has no index. Starts a GPU's runtime."""
     vendor = vendor_of(device)
     if vendor == "cpu":
         return Device("cpu", platform.machine())

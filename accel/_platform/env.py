@@ -12,7 +12,7 @@ BACKENDS = ("triton", "ipex", "sdpa", "reference")
 
 _ON, _OFF = ("1", "true", "on", "yes"), ("0", "false", "off", "no")
 
-# Two misses in os.environ would be a tenth of a call's time, so each call asks the dict behind it.
+# Two failed os.environ look-ups cost a tenth of a call's host time, so read its dict directly.
 _raw_environment = os.environ._data  # type: ignore[attr-defined]
 _BACKEND, _STRICT = map(os.environ.encodekey, ("ACCEL_BACKEND", "ACCEL_STRICT"))
 
@@ -53,7 +53,7 @@ def dispatch_settings() -> tuple[object, object]:
     return _raw_environment.get(_BACKEND), _raw_environment.get(_STRICT)
 
 
-def build_wish(*build_vars: str) -> bool | None:
+def build_flag(*build_vars: str) -> bool | None:
     """Whether an op is to be compiled ahead of use, or None if no variable says."""
     return _flag(*build_vars, "ACCEL_BUILD_OPS", "DS_BUILD_OPS")
 
@@ -81,7 +81,7 @@ def parse_targets(text: str, origin: str) -> list[Device]:
 
 
 def tuning_dir() -> Path:
-    """Where the user's tuning tables are. It need not exist."""
+    """The folder of the user's tuning tables, which need not exist."""
     default = os.path.join(os.environ.get("XDG_CONFIG_HOME") or "~/.config", "accel", "tuning")
-    # Unlike Path.expanduser, this does not raise for a user who has no home.
+    # Unlike Path.expanduser, os.path's does not raise for a user with no home folder.
     return Path(os.path.expanduser(os.environ.get("ACCEL_TUNING_DIR") or default))

@@ -1,4 +1,4 @@
-"""Finds the classes that packages offer through entry points, and contains their failures."""
+"""Finds plug-in classes through entry points, and isolates their failures."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ class PluginError(ValueError):
         self.plugin, self.fault = plugin, fault
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ValueError, self.args  # For another process, which has its own plug-ins.
+        return ValueError, self.args  # A Plugin means nothing in another process.
 
 
 @dataclass(eq=False)
@@ -31,10 +31,10 @@ class Plugin:
     group: EntryPoints
     name: str
     target: str
-    """Such as "package.module:Class"."""
+    """The class's path, such as "package.module:Class"."""
     distribution: str
     fault: str | None = None
-    """Why it is of no use in this process, once that is known."""
+    """Why the plug-in is unusable in this process, once a fault has been found."""
     _loaded: Any = None
 
     @property
@@ -46,7 +46,7 @@ class Plugin:
         return self.distribution == OWN_DISTRIBUTION
 
     def load(self) -> Any:
-        """The class, which is imported on first use."""
+        """The plug-in's class, which is imported on first use."""
         if self.fault is not None:
             raise PluginError(self, self.fault)
         if self._loaded is None:
@@ -56,7 +56,7 @@ class Plugin:
                 with self.blamed(f"checking {self.target}"):
                     self.group.check(self.name, found)
             except PluginError as error:
-                # A module that calls accel as it is imported has yet to define its class.
+                # A module that calls accel during its own import may still define the class later.
                 self.fault = None if self._is_being_imported() else error.fault
                 raise
             self._loaded = found
@@ -81,7 +81,7 @@ class Plugin:
 
 
 class EntryPoints:
-    """The entry points of one kind. Nothing is read or imported until it is asked for."""
+    """One entry-point group. Metadata is read, and plug-ins imported, only on demand."""
 
     def __init__(
         self,
@@ -91,14 +91,14 @@ class EntryPoints:
         reserved: Collection[str] = (),
         has_class_names: bool = False,
     ) -> None:
-        """`check` takes an entry point's name and object, and raises if they will not do."""
+        """`check` takes an entry point's name and object, and raises if they are invalid."""
         self.name, self.check, self._reserved = name, check, reserved
-        self._has_class_names = has_class_names  # Whether a class's name finds it too.
+        self._has_class_names = has_class_names  # Whether class names are look-up keys too.
         self.built_in = [Plugin(self, *entry, OWN_DISTRIBUTION) for entry in built_in.items()]
 
     @functools.cached_property
     def plugins(self) -> list[Plugin]:
-        """The built-in ones, and then the others by distribution. The first to a name keeps it."""
+        """Built-in plug-ins, then the rest by distribution. In a name clash, the first wins."""
         plugins = self.built_in + sorted(self._installed(), key=lambda x: (x.distribution, x.name))
         owners = dict.fromkeys(self._reserved, OWN_DISTRIBUTION)
         for plugin in plugins:
@@ -110,7 +110,7 @@ class EntryPoints:
         return plugins
 
     def _installed(self) -> Iterator[Plugin]:
-        # Our own metadata may be absent or stale, so `built_in` speaks for it.
+        # accel's own metadata may be absent or stale, so `built_in` replaces it.
         seen = {OWN_DISTRIBUTION}
         for distribution in importlib.metadata.distributions():
             try:
@@ -118,8 +118,8 @@ class EntryPoints:
                     continue
                 owner = re.sub(r"[-_.]+", "-", distribution.metadata["Name"]).lower()
             except (OSError, ValueError, TypeError, KeyError):
-                continue  # Half an install, which names no package.
-            if owner in seen:  # A copy that is later on the path.
+                continue  # A partial install, whose metadata names no package.
+            if owner in seen:  # A second copy of the package, later on sys.path.
                 continue
             seen.add(owner)
             try:
@@ -131,7 +131,7 @@ class EntryPoints:
 
 
 def check_subclass(found: object, base_name: str) -> None:
-    """The bases are named rather than imported, since they are of higher layers."""
+    """The base class is given by name, because this layer must not import higher ones."""
     base = pkgutil.resolve_name(f"accel:{base_name}")
     if not (isinstance(found, type) and issubclass(found, base)):
         raise TypeError(f"expected a subclass of accel.{base_name}, got {found!r}")

@@ -1,4 +1,4 @@
-"""What accel must know of a vendor. Other code asks for a capability, never for a name."""
+"""The base class of the vendors. Other code asks for a capability, never for a vendor's name."""
 
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
@@ -14,7 +14,7 @@ class Chip(NamedTuple):
 
 
 class Capabilities(NamedTuple):
-    """What one architecture can do. The defaults are the cautious ones."""
+    """What one architecture can do. The defaults are conservative."""
 
     why_no_triton: str | None = None
     compute_capability: tuple[int, int] = (0, 0)
@@ -29,7 +29,7 @@ class Capabilities(NamedTuple):
     keeps_subnormals: bool = False
     """Whether the matrix units are known to keep subnormal fp16 operands."""
     scaled_mma: tuple[str, str] | None = None
-    """The compiler stage and the pattern of a matrix instruction that takes block scales."""
+    """The block-scaled MMA instruction, if any: (compiler stage, regex to find in its output)."""
     likely_options: tuple[Options, ...] = ((),)
     """The sets of options that the tuner tries, the likeliest first."""
 
@@ -49,12 +49,12 @@ class Vendor:
     targets: Mapping[str, Chip] = {}
     """One card of each architecture, for compiling where there is no GPU."""
     compiler_options: Mapping[str, Collection[Any]] = {}
-    """The options that a tuning row may pass to Triton's compiler, with their values."""
+    """The options that a tuning row may pass to Triton's compiler, with their allowed values."""
     kernel_flags: Collection[str] = ()
-    """The kernels' own on-off options that only this vendor's rows may hold."""
+    """accel's own boolean kernel options that only this vendor's tuning rows may hold."""
 
     def is_torch_build(self) -> bool:
-        """Whether this build of torch means this vendor by `device_type`."""
+        """Whether `device_type` means this vendor's GPUs in the installed build of torch."""
         return True
 
     def probe(self, properties: Any) -> tuple[str, Chip]:

@@ -1,4 +1,4 @@
-"""The vendors: those built in, and those that plug-ins add, each under its torch device type."""
+"""The registry of vendors: the built-in ones, and plug-ins named after their torch device type."""
 
 import functools
 from typing import Any
@@ -12,7 +12,7 @@ from .plugins import EntryPoints, Plugin, PluginError, check_subclass
 from .vendor import Vendor
 
 GPU_VENDORS = {vendor.name: vendor for vendor in (Nvidia(), Amd(), Intel())}
-"""In the order that detection prefers them."""
+"""The built-in GPU vendors, in detection's order of preference."""
 GPU_TYPES = tuple(dict.fromkeys(vendor.device_type for vendor in GPU_VENDORS.values()))
 VENDORS = (*GPU_VENDORS, "cpu")
 
@@ -47,7 +47,7 @@ def vendor_names() -> list[str]:
 
 
 def vendor_plugin(name: str) -> Plugin | None:
-    """None for a built-in vendor, as for an unknown one."""
+    """The plug-in that adds vendor `name`, or None if the vendor is built in or unknown."""
     plugins = () if name in VENDORS else ACCELERATORS.plugins
     return next((plugin for plugin in plugins if plugin.name == name), None)
 
@@ -70,5 +70,5 @@ def count_devices(plugin: Plugin) -> int:
         with plugin.blamed("device_count"):
             return int(plugged_in(plugin).device_count())
     except PluginError as error:
-        plugin.fault = error.fault  # So that detection gives one answer from now on.
+        plugin.fault = error.fault  # Remember the fault, so that detection stays consistent.
         raise

@@ -26,7 +26,7 @@ def decode(data: Tensor, scales: Tensor | None, encoding: Encoding, dtype: torch
 
 
 def encode(x: Tensor, encoding: Encoding, given: Tensor | None) -> tuple[Tensor, Tensor | None]:
-    """The codes and the scales. `given` is each head's scale, if the tokens have none."""
+    """The codes and the scales. `given` holds the per-head scales, if scales are not per token."""
     format, limit = FORMATS[encoding.format], encoding.largest_input
     x = x.detach().float().clamp(-limit, limit)
     if not encoding.per_token:
@@ -37,9 +37,8 @@ def encode(x: Tensor, encoding: Encoding, given: Tensor | None) -> tuple[Tensor,
         stored = _to_e8m0(x.abs().amax(-1, keepdim=True), format)
         x = x / _from_e8m0(stored)
     else:
-        dtype = {BF16_PAIRS: torch.bfloat16, FP16_PAIRS: torch.float16}.get(
-            encoding.scales, x.dtype
-        )
+        pair_dtypes = {BF16_PAIRS: torch.bfloat16, FP16_PAIRS: torch.float16}
+        dtype = pair_dtypes.get(encoding.scales, x.dtype)
         shift, top = torch.zeros_like(x[..., :1]), x.abs().amax(-1, keepdim=True)
         if format.is_unsigned:
             shift, top = _as_shift(x.amin(-1, keepdim=True), dtype), x.amax(-1, keepdim=True)
@@ -50,7 +49,7 @@ def encode(x: Tensor, encoding: Encoding, given: Tensor | None) -> tuple[Tensor,
 
 
 def _as_shift(lowest: Tensor, dtype: torch.dtype) -> Tensor:
-    """bf16 is coarse, so it is rounded down, or a narrow range could lie wholly below it."""
+    """Rounds a group's minimum. Coarse bf16 rounds down, or the shift could exceed every value."""
     if dtype == torch.float16:
         return lowest.to(dtype).float()
     rounded = (lowest.view(torch.int32) + 0xFFFF * (lowest < 0).int()) & -0x10000
@@ -63,7 +62,7 @@ def _code_values(data: Tensor, format: Format) -> Tensor:
     codes = torch.stack([data & 15, data >> 4], -1).flatten(-2)
     if not format.mantissa:
         return codes
-    # An E2M1 code's bits, placed as an fp16's, are its value times 2 ** -14.
+    # Shifted into an fp16's fields, an E2M1 code reads as its value * 2 ** -14.
     wide = codes.to(torch.int16)
     return (((wide & 7) << 9) | ((wide & 8) * -4096)).view(torch.float16) * 2.0**14
 
@@ -85,7 +84,7 @@ def _to_e2m1(x: Tensor) -> Tensor:
 
 
 def _to_e8m0(largest: Tensor, format: Format) -> Tensor:
-    """The OCP's rule: the block's largest power of two, over the largest that a code has."""
+    """The OCP rule: scale = 2 ** (floor(log2(largest)) - format.top_exponent)."""
     exponent = ((largest.view(torch.int32) >> 23) - format.top_exponent).clamp(min=0)
     return torch.where(largest.isnan(), _NAN_E8M0, exponent).to(torch.uint8)
 

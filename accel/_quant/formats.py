@@ -8,7 +8,7 @@ from accel._common.checks import one_of
 
 MX_BLOCK = 32
 
-# What a cache's scales are. Their dtype and rank say which.
+# The kinds of scale that a cache can have. The scales' dtype and rank identify the kind.
 UNSCALED = "unscaled"
 PER_HEAD = "per head"
 FP32 = "fp32"
@@ -28,14 +28,14 @@ SCALE_KINDS = {
 class Format:
     name: str
     dtype: torch.dtype
-    """Of the tensor that holds the codes."""
+    """The dtype of the tensor that holds the codes."""
     bits: int
     largest: float
     scale_dtypes: tuple[torch.dtype, ...]
-    """Those that it can have. The first is what quantising gives it."""
+    """The dtypes that the scales may have. Quantising produces the first."""
     mantissa: int = 0
     bias: int = 0
-    """With `mantissa`, describes a floating-point code. Both are 0 for an integer."""
+    """A float code has `mantissa` bits and the exponent bias `bias`. Both are 0 for an integer."""
     nan_code: int = 0
     has_infinity: bool = False
     is_unsigned: bool = False
@@ -43,7 +43,7 @@ class Format:
     group_counts: tuple[int, ...] = (1,)
     """The numbers of groups that a user may split a head into."""
     group_size: int = 0
-    """If not 0, the format itself gives every so many elements a scale."""
+    """The elements per scale, if the format fixes that number. Otherwise 0."""
 
     @property
     def least(self) -> float:
@@ -59,34 +59,25 @@ class Format:
 
     @property
     def top_exponent(self) -> int:
-        """That of the largest power of two among its codes."""
+        """floor(log2(largest)): 2 for E2M1, and 8 for E4M3."""
         return int(self.largest).bit_length() - 1
 
 
 _FP8_SCALES, _PAIRS = (torch.float32, torch.float16), (torch.bfloat16, torch.float16)
+_SINGLE = (torch.float32,)
 FORMATS = {
     format.name: format
     for format in (
         Format("fp8", torch.float8_e4m3fn, 8, 448.0, _FP8_SCALES, 3, 7, 0x7F),
         Format("fp8_e4m3fnuz", torch.float8_e4m3fnuz, 8, 240.0, _FP8_SCALES, 3, 8, 0x80),
-        Format(
-            "fp8_e5m2",
-            torch.float8_e5m2,
-            8,
-            57344.0,
-            (torch.float32,),
-            2,
-            15,
-            0x7F,
-            has_infinity=True,
-        ),
-        Format("int8", torch.int8, 8, 127.0, (torch.float32,)),
+        Format("fp8_e5m2", torch.float8_e5m2, 8, 57344.0, _SINGLE, 2, 15, 0x7F, has_infinity=True),
+        Format("int8", torch.int8, 8, 127.0, _SINGLE),
         Format("int4", torch.uint8, 4, 15.0, _PAIRS, is_unsigned=True, group_counts=(1, 2, 4, 8)),
         Format("mxfp4", torch.uint8, 4, 6.0, (torch.uint8,), 1, 1, group_size=MX_BLOCK),
     )
 }
 MX_FORMATS = {"mxfp4": "mxfp4", "mxfp8": "fp8"}
-"""The block-scaled formats, and those of their codes."""
+"""Maps each block-scaled format to the format of its codes."""
 TYPED_FORMATS = {f.dtype: f.name for f in FORMATS.values() if f.dtype != torch.uint8}
 """The formats that the dtype of their codes identifies."""
 FP8_FORMATS = {f.dtype: f.name for f in FORMATS.values() if f.dtype.is_floating_point}
@@ -94,12 +85,12 @@ FP8_FORMATS = {f.dtype: f.name for f in FORMATS.values() if f.dtype.is_floating_
 
 @dataclass(frozen=True)
 class Encoding:
-    """All that a kernel must know of how a cache is quantised."""
+    """How a cache is quantised: everything that a kernel needs to decode it."""
 
     format: str
     scales: str
     groups: int = 1
-    """The runs of a head's elements that have a scale each."""
+    """The number of groups in a head. Each group of adjacent elements has its own scale."""
 
     @property
     def per_token(self) -> bool:
@@ -132,7 +123,7 @@ def find_format(name: object) -> Format:
 
 
 def check_head_size(name: str, format: Format, dim: int, groups: int) -> None:
-    """Each group of 4-bit codes fills whole 32-bit words."""
+    """Each group of 4-bit codes must fill whole 32-bit words."""
     step = format.group_size or (8 * groups if format.bits == 4 else 1)
     if dim <= 0 or dim % step:
         label = format.name + f" in {groups} groups" * (groups > 1 and not format.group_size)

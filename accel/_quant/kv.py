@@ -1,4 +1,4 @@
-"""A quantised cache: its codes, its scales, and what makes it stand in for a tensor."""
+"""`QuantizedKV`, and helpers that treat plain and quantised caches alike."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ SAVED_VERSION = 1
 
 
 class QuantizedKV:
-    """Keys or values as codes and scales. It stands wherever `k` or `v` does.
+    """Keys or values as codes and scales. Accepted wherever a `k` or `v` tensor is.
 
     `accel.quantize_kv` and `accel.empty_kv` make one. The constructor wraps tensors that you
     already hold, without copying them.
@@ -48,7 +48,7 @@ class QuantizedKV:
         format: needed only if `data` is uint8.
     """
 
-    __module__ = "accel"  # Saved files name the class, so the name must outlast this module's.
+    __module__ = "accel"  # Saved files name the class, so its path must survive a file move.
 
     def __init__(
         self, data: Tensor, scales: Tensor | float | None = None, format: str | None = None
@@ -92,7 +92,7 @@ class QuantizedKV:
 
     @property
     def scales(self) -> Tensor | None:
-        """`[heads]`, or `[..., heads, n]` if each token has its own."""
+        """The scales: `[heads]`, or `[..., heads, n]` if each token has its own."""
         return self._scales
 
     @property
@@ -108,7 +108,7 @@ class QuantizedKV:
 
     @property
     def shape(self) -> torch.Size:
-        """That of the dequantised tensor."""
+        """The shape of the dequantised tensor."""
         *outer, row = self._data.shape
         return torch.Size([*outer, row * FORMATS[self._format].per_byte])
 
@@ -134,9 +134,8 @@ class QuantizedKV:
         data = self._data.to(device, non_blocking=non_blocking)
         if data is self._data:
             return self
-        scales = (
-            None if self._scales is None else self._scales.to(device, non_blocking=non_blocking)
-        )
+        scales = self._scales
+        scales = None if scales is None else scales.to(device, non_blocking=non_blocking)
         return assemble(data, scales, self._format)
 
     def clone(self) -> QuantizedKV:
@@ -150,8 +149,8 @@ class QuantizedKV:
         return len(self._data)
 
     def __getitem__(self, index: Any) -> QuantizedKV:
-        """Any index on the leading axes, and slices on the heads and on their elements."""
-        *outer, heads, elements = _spelt_out(index, self.dim())
+        """Takes any index on the leading axes, but only slices on the last two."""
+        *outer, heads, elements = _full_index(index, self.dim())
         codes, columns = self._columns(elements)
         data, scales, index = self._data, self._scales, (*outer, heads, codes)
         if any(isinstance(x, (Tensor, list)) for x in outer):  # Few of torch's kernels take fp8.
@@ -165,7 +164,7 @@ class QuantizedKV:
         return assemble(data, scales, self._format, shares_scales)
 
     def _columns(self, elements: slice) -> tuple[slice, slice]:
-        """The bytes and the scales that hold a run of a head's elements."""
+        """The slices of the codes and of the scales that hold a head's `elements`."""
         if elements == slice(None):
             return elements, elements
         dim, groups, format = self.shape[-1], self.groups, FORMATS[self._format]
@@ -210,7 +209,7 @@ Cache = Tensor | QuantizedKV
 def assemble(
     data: Tensor, scales: Tensor | None, format: str, shares_scales: bool = False
 ) -> QuantizedKV:
-    """From parts that are known to be valid."""
+    """Builds a cache with no checks, from parts that are known to be valid."""
     cache = object.__new__(QuantizedKV)
     cache._data, cache._scales, cache._format = data, scales, format
     cache._shares_scales = shares_scales
@@ -237,7 +236,7 @@ def from_parts(data: Tensor, scales: Tensor | None, format: str | None) -> Cache
 
 
 def normalised(cache: Cache) -> Cache:
-    """A bare fp8 tensor is a quantised cache with no scales."""
+    """Wraps a bare fp8 tensor as a quantised cache with no scales."""
     if isinstance(cache, Tensor) and cache.dtype in FP8_FORMATS:
         return assemble(cache, None, FP8_FORMATS[cache.dtype])
     return cache
@@ -259,10 +258,8 @@ def rearranged(cache: Cache, change: Callable[..., Tensor], *arguments: Any) -> 
     data, scales = cache._data, cache._scales
     if scales is not None and scales.dim() > 1:
         scales = change(scales, *arguments)
-    # Few of torch's kernels take fp8.
-    return assemble(
-        change(data.view(torch.uint8), *arguments).view(data.dtype), scales, cache._format
-    )
+    codes = change(data.view(torch.uint8), *arguments)  # Few of torch's kernels take fp8.
+    return assemble(codes.view(data.dtype), scales, cache._format)
 
 
 def _encoding(cache: QuantizedKV) -> Encoding:
@@ -326,11 +323,11 @@ def _checked_scales(scales: Tensor | float | None, data: Tensor, format: Format)
 
 
 def _position(given: int | None, default: int, size: int) -> int:
-    """As `slice.indices` finds it, which torch 2.8 cannot trace."""
+    """A slice's bound, clamped as by `slice.indices`, which torch 2.8 cannot trace."""
     return default if given is None else min(max(given + size if given < 0 else given, 0), size)
 
 
-def _spelt_out(index: Any, rank: int) -> list[Any]:
+def _full_index(index: Any, rank: int) -> list[Any]:
     """The index with an entry for every axis, of which the last two must be slices."""
     entries = list(index) if isinstance(index, tuple) else [index]
     used = sum(

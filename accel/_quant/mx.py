@@ -22,7 +22,7 @@ class QuantizedMX:
     """MXFP4 or MXFP8 values, in blocks along the last axis. `accel.quantize_mx` makes one.
 
     The constructor wraps tensors that you already hold, and copies only those that are not
-    contiguous. The bytes in a block say which format it is.
+    contiguous. The format follows from a block's size: 16 bytes for MXFP4, 32 for MXFP8.
 
     Args:
         blocks: the codes' bytes, `[..., K / 32, 16 or 32]` as gpt-oss has them, or with those two
@@ -30,7 +30,7 @@ class QuantizedMX:
         scales: E8M0 bytes, `[..., K / 32]`.
     """
 
-    __module__ = "accel"  # Saved files name the class, so the name must outlast this module's.
+    __module__ = "accel"  # Saved files name the class, so its path must survive a file move.
 
     def __init__(self, blocks: Tensor, scales: Tensor) -> None:
         check_tensor("blocks", blocks, BLOCK_DTYPES, blocks)
@@ -42,12 +42,12 @@ class QuantizedMX:
 
     @property
     def blocks(self) -> Tensor:
-        """uint8 `[..., K / 32, 16 or 32]`."""
+        """The codes, as uint8 `[..., K / 32, 16 or 32]`."""
         return self._data.view(*self._scales.shape, block_bytes(self._format))
 
     @property
     def scales(self) -> Tensor:
-        """uint8 `[..., K / 32]`."""
+        """The E8M0 scales, as uint8 `[..., K / 32]`."""
         return self._scales
 
     @property
@@ -56,7 +56,7 @@ class QuantizedMX:
 
     @property
     def shape(self) -> torch.Size:
-        """That of the dequantised tensor."""
+        """The shape of the dequantised tensor."""
         return torch.Size([*self._scales.shape[:-1], self._scales.shape[-1] * MX_BLOCK])
 
     @property
@@ -82,7 +82,7 @@ class QuantizedMX:
         return assemble(data, scales, self._format)
 
     def __getitem__(self, index: int | slice) -> QuantizedMX:
-        """Along the first axis, such as one expert's weights or some of the rows."""
+        """Indexes the first axis, for example to take one expert's weights or a range of rows."""
         if type(index) not in (int, slice) or self.dim() < 2:
             raise IndexError("index: expected an int or a slice, and an axis before the last")
         data, scales = self._data[index].contiguous(), self._scales[index].contiguous()
@@ -100,7 +100,7 @@ class QuantizedMX:
 
 
 def assemble(data: Tensor, scales: Tensor, format: str) -> QuantizedMX:
-    """From uint8 parts of equal rank that are known to be valid."""
+    """Builds a tensor with no checks, from valid uint8 parts of equal rank."""
     tensor = object.__new__(QuantizedMX)
     tensor._data, tensor._scales, tensor._format = data, scales, format
     return tensor

@@ -20,7 +20,7 @@ def _own(
 
 
 def _engine(shape: Sequence[int], device: DeviceLike) -> QuantizedKV:
-    """As serving engines hold fp8: contiguous, with one scale."""
+    """An fp8 cache as serving engines hold it: contiguous, with one scale."""
     return QuantizedKV(torch.zeros(shape, dtype=torch.float8_e4m3fn, device=device), 1 / 64)
 
 
@@ -46,7 +46,7 @@ CACHES: dict[str, Callable[[Sequence[int], DeviceLike], QuantizedKV]] = {
 
 
 def fill_randomly(cache: QuantizedKV) -> QuantizedKV:
-    """With normal values. Each token is one of a few thousand, as quantising all would be slow."""
+    """Fills `cache` with normal samples. A few thousand tokens repeat, as quantising is slow."""
     encoding, data = encoding_of(cache), cache.data
     if encoding is None or data.is_meta:
         return cache

@@ -1,6 +1,4 @@
-"""Timing as a decode step meets it: with a cold cache, and on a GPU without the host's share."""
-
-from __future__ import annotations
+"""Times calls as a decode step runs them: with a cold cache, and on a GPU without host time."""
 
 import functools
 import statistics
@@ -20,7 +18,7 @@ _FEWEST_CALLS = 8
 
 
 def copies_for_cold_cache(nbytes: int) -> int:
-    """Enough that each has left the cache by the time that its turn comes again."""
+    """How many copies of an input to rotate, so that each is evicted before its next use."""
     return min(_MOST_COPIES, -(-_ROTATED_BYTES // max(nbytes, 1)))
 
 
@@ -29,7 +27,7 @@ def distinct_calls(workload: Workload, device: torch.device) -> list[AttentionCa
 
 
 def device_microseconds(thunks: Sequence[Thunk], device: torch.device, repeats: int = 15) -> float:
-    """The median time of a call, when all are replayed as one graph if the device has graphs."""
+    """The median time per call. On CUDA and ROCm, all `thunks` are replayed as one graph."""
     thunks = list(thunks) * -(-_FEWEST_CALLS // len(thunks))
 
     def run_all() -> None:

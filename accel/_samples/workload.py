@@ -1,7 +1,8 @@
-"""Decode calls described by plain numbers, for building, tuning, checking and timing."""
+"""Attention calls described by plain numbers, and variations that add options to them."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -9,6 +10,8 @@ from torch import Tensor
 from accel._calls.attention import AttentionCall
 from accel._quant.kv import Cache, rearranged
 from .caches import CACHES, fill_randomly
+
+Call = TypeVar("Call")
 
 
 @dataclass(frozen=True)
@@ -24,18 +27,15 @@ class Workload:
     cache: str | None = None
     """A key of `CACHES`, or None for a plain cache."""
     value_dim: int = 0
-    """If it is given, V is the start of K, as in multi-head latent attention."""
+    """If not 0, V is K's first `value_dim` elements, as in multi-head latent attention."""
 
     @property
     def cache_bytes(self) -> int:
-        """The live keys and values: what any kernel has to read."""
-        one = self._cache((1, 1), "meta")
-        head = (
-            one.nbytes
-            if isinstance(one, Tensor) or one.scales is None or one.scales.dim() > 1
-            else one.data.nbytes
-        )
-        return sum(self.lens) * head * (1 if self.value_dim else 2)
+        """The bytes of the keys and values in use, which any kernel has to read."""
+        token = self._cache((1, 1), "meta")
+        if not isinstance(token, Tensor) and token.scales is not None and token.scales.dim() == 1:
+            token = token.data  # Per-head scales are not read per token.
+        return sum(self.lens) * token.nbytes * (1 if self.value_dim else 2)
 
     def _cache(self, outer: tuple[int, int], device: torch.device | str) -> Cache:
         shape = (*outer, self.kv_heads, self.head_dim)
@@ -43,16 +43,12 @@ class Workload:
             return torch.empty(shape, dtype=self.dtype, device=device).normal_()
         return fill_randomly(CACHES[self.cache](shape, device))
 
-    @property
-    def page_counts(self) -> list[int]:
-        return [-(-length // self.page_size) for length in self.lens]
-
     def call(self, device: torch.device | str) -> AttentionCall:
-        """Random tensors, with pages in random order. On "meta" they take no memory."""
+        """A call on random tensors, with pages in random order. On "meta" it takes no memory."""
         batch = len(self.lens)
         outer, table = (batch, max(self.lens)), None
         if self.page_size:
-            counts = self.page_counts
+            counts = [-(-length // self.page_size) for length in self.lens]
             outer = (sum(counts), self.page_size)
             pages = torch.randperm(sum(counts), dtype=torch.int32).split(counts)
             table = torch.nn.utils.rnn.pad_sequence(list(pages), batch_first=True).to(device)
@@ -82,7 +78,7 @@ class Workload:
 
 
 META = torch.device("meta")
-JOB_LENS = (64, 64)  # A variant does not depend on lengths.
+JOB_LENS = (64, 64)  # Any lengths will do: they do not affect the compiled kernel.
 COMMON_MODELS = [
     Workload(JOB_LENS, q_heads, dtype=dtype, page_size=16)
     for q_heads in (32, 64)
@@ -90,14 +86,14 @@ COMMON_MODELS = [
 ]
 
 Variation = Callable[[AttentionCall], AttentionCall]
-"""Gives a workload's problem other options."""
+"""Changes the options of a workload's call."""
 
 
 def variation_name(variation: Callable[..., object]) -> str:
     return variation.__name__.strip("_").replace("_", " ")
 
 
-def as_given(call: AttentionCall) -> AttentionCall:
+def as_given(call: Call) -> Call:
     return call
 
 
@@ -132,7 +128,7 @@ def with_every_term(call: AttentionCall) -> AttentionCall:
 
 
 def packed_and_masked(call: AttentionCall) -> AttentionCall:
-    """For a dense workload."""
+    """Packs the sequences, and adds a boolean mask. The workload must not be paged."""
     sequences = torch.arange(len(call.q) + 1, device=call.q.device)
     return call._replace(
         q=call.q.flatten(0, 1),

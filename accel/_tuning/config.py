@@ -23,7 +23,7 @@ class Config:
     options: Options = ()
     """The vendor's compiler options, and the kernel's own flags."""
     block_k: int = WHOLE_HEAD
-    """The most elements of a head in one product. Fewer need fewer registers."""
+    """The most elements of the reduced axis (the head, or K) in one dot. Less saves registers."""
 
     def has(self, flag: str) -> bool:
         return (flag, True) in self.options

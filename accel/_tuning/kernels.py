@@ -7,14 +7,14 @@ from accel._platform.vendor import Options, Vendor
 from accel._platform.vendors import GPU_VENDORS
 
 TuningKey = tuple[tuple[str, Any], ...]
-"""The class of a call, as (field, value) pairs. A table's file calls it "when"."""
+"""The (field, value) pairs by which a call finds its row. Table files call the key "when"."""
 
 
 class TunedKernel(NamedTuple):
     fields: Mapping[str, Collection[Any]]
-    """The fields of its key, with their values. A row must give the first."""
+    """The fields of the kernel's key, with their allowed values. A row must give the first."""
     flags: Collection[str] = ()
-    """Its own on-off options. Every kernel also honours its vendor's compiler options."""
+    """The kernel's boolean options. Every kernel also honours the vendor's compiler options."""
 
 
 _FLASH_FIELDS = {"cache": ("16-bit", "32-bit"), "head_dim": (64, 128, 256)}
@@ -45,13 +45,13 @@ _VENDOR_FLAGS = {flag for vendor in GPU_VENDORS.values() for flag in vendor.kern
 
 
 def bucket(op: str, field: str, size: int) -> tuple[str, int]:
-    """The pair of a `TuningKey` that `size` rounds up to. The last value also stands for more."""
+    """Rounds `size` up to an allowed value of `field`. Sizes above the largest value get it too."""
     choices = list(TUNED_KERNELS[op].fields[field])
     return field, next((choice for choice in choices if choice >= size), choices[-1])
 
 
 def known_options(op: str, vendor: Vendor) -> dict[str, Collection[Any]]:
-    """The options that a version 1 row may hold, which are more than its kernel honours."""
+    """The options that a version 1 row may hold: a superset of those that its kernel honours."""
     portable = (flag for flag in TUNED_KERNELS[op].flags if flag not in _VENDOR_FLAGS)
     flags = dict.fromkeys([*vendor.kernel_flags, *portable], (False, True))
     return {**flags, **vendor.compiler_options}

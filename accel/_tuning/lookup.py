@@ -17,7 +17,7 @@ SHIPPED = Path(__file__).parent / "tables"
 
 
 def file_name(device: Device) -> str:
-    """For example, sm90-nvidia-h200.json."""
+    """The name of a device's own table, such as sm90-nvidia-h200.json."""
     return "-".join(re.findall(r"[a-z0-9]+", f"{device.arch} {device.name}".lower())) + ".json"
 
 
@@ -26,7 +26,7 @@ def user_table(device: Device) -> Path:
 
 
 def tuned_devices(target: Device) -> list[Device]:
-    """`target`, and a card of its architecture for each table that has its own rows."""
+    """`target`, plus each card of that architecture that has a shipped or a user's table."""
     paths = [p for d in (SHIPPED, env.tuning_dir()) for p in d.glob(f"{target.arch}-*.json")]
     names = sorted({path.stem.removeprefix(f"{target.arch}-") for path in paths})
     return [target, *(replace(target, name=name) for name in names)]
@@ -58,7 +58,7 @@ def _user_rows(path: Path, vendor: str) -> list[Row]:
 
 
 def _honoured(row: Row, vendor: str) -> Row:
-    """Drops the options that the row's kernel does not honour. Some would make it race."""
+    """Drops the options that the row's kernel does not honour. Some would cause a data race."""
     kept = honoured(row.op, find_vendor(vendor), row.config.options)
     if dropped := [name for name, value in row.config.options if (name, value) not in kept]:
         warnings.warn(

@@ -15,7 +15,6 @@ from .kernels import TUNED_KERNELS, TuningKey, format_key, known_options
 
 VERSION = 1
 
-
 _SETTINGS: Mapping[str, Collection[Any]] = {
     "block_m": (16, 32, 64, 128, 256),
     "block_n": (16, 32, 64, 128, 256),
@@ -27,7 +26,7 @@ _OPTIONAL_SETTINGS: Mapping[str, Collection[Any]] = {"block_k": (32, 64, 128, 25
 
 
 class TableError(ValueError):
-    """Names the field at fault."""
+    """An invalid table. The message names the field at fault."""
 
 
 @dataclass(frozen=True)
@@ -43,10 +42,9 @@ class Row:
         return op == self.op and set(self.key) <= set(call_key)
 
     def __str__(self) -> str:
-
-        how = (
-            "measured on {} with Triton {}".format(*self.measured) if self.measured else "estimated"
-        )
+        how = "estimated"
+        if self.measured:
+            how = "measured on {} with Triton {}".format(*self.measured)
         return f"{self.source} [{format_key(self.key)}], {how}"
 
 
@@ -68,7 +66,7 @@ def read(path: Path, vendor: str, source: str) -> list[Row]:
 
 
 def write(path: Path, rows: Collection[Row]) -> None:
-    """One row on each line. A reader sees the old file or the new one, and never part of either."""
+    """Writes one row per line, atomically: a reader sees the whole old file or the whole new."""
     lines = ",\n".join("    " + json.dumps(_as_json(row)) for row in rows)
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
@@ -112,8 +110,8 @@ def _row(where: str, entry: Any, vendor: str, source: str) -> Row:
     _check_value(f"{where}.op", entry["op"], TUNED_KERNELS)
 
     # A row must name its cache or weights, so that it never applies to a format added later.
-    classes = TUNED_KERNELS[entry["op"]].fields
-    key = _choices(f"{where}.when", entry["when"], classes, list(classes)[:1])
+    fields = TUNED_KERNELS[entry["op"]].fields
+    key = _choices(f"{where}.when", entry["when"], fields, list(fields)[:1])
     _check_object(f"{where}.config", entry["config"], _SETTINGS, (*_OPTIONAL_SETTINGS, "options"))
     settings = dict(entry["config"])
     options = settings.pop("options", {})
@@ -137,9 +135,8 @@ def _check_object(
     where: str, entry: Any, required: Collection[str], optional: Collection[str] = ()
 ) -> None:
     if not isinstance(entry, dict):
-        raise TableError(
-            f"{where or 'top level'}: expected an object, got {json.dumps(entry)[:40]}"
-        )
+        shown = json.dumps(entry)[:40]
+        raise TableError(f"{where or 'top level'}: expected an object, got {shown}")
     prefix, known = f"{where}." if where else "", dict.fromkeys([*required, *optional])
     for name in entry:
         if name not in known:

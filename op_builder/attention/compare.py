@@ -1,7 +1,5 @@
 """Runs a call on a named backend or on the reference, for checking and tuning."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from torch import Tensor
@@ -17,12 +15,12 @@ def run(call: AttentionCall, backend: str) -> Result:
 
 
 def reference_output(call: AttentionCall) -> Tensor:
-    """On the problem's own device, which is quick enough for large caches."""
+    """The reference's output, computed on the call's own device to be quick for large caches."""
     return run(call, "reference")[0].float()
 
 
 def in_fp64_on_cpu(call: AttentionCall) -> AttentionCall:
-    """Where no fault of the device can reach it."""
+    """An fp64 copy of the call on the CPU, where a fault of the GPU cannot affect the result."""
 
     def widened(x: Any) -> Any:
         if not isinstance(x, (Tensor, QuantizedKV)):

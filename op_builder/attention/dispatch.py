@@ -28,12 +28,15 @@ _is_deterministic = torch.are_deterministic_algorithms_enabled
 
 
 class FrontView(NamedTuple):
-    """`function(q, k, v, *arguments)` gives them our layouts, by their own layouts alone."""
+    """How a front with another axis order converts its q, k and v to accel's.
+
+    `function(q, k, v, *arguments)` may depend on shapes and strides, but never on values.
+    """
 
     function: Callable[..., tuple[Tensor, Tensor, Tensor]]
     arguments: tuple[Hashable, ...] = ()
     key_axis: int | None = None
-    """If it does no more than swap axis 1 with another: that one."""
+    """The front's axis of keys, if `function` only swaps that axis with axis 1."""
 
 
 def as_call(q: Tensor, k: Cache, v: Cache, options: Mapping[str, Any]) -> AttentionCall:
@@ -53,9 +56,9 @@ class Dispatcher:
     def plan(
         self, q: Tensor, k: Any, v: Any, options: Mapping[str, Any], view: FrontView | None = None
     ) -> Plan:
-        """This is much of a call's time on the host, so the usual way through it is short.
+        """The call's plan. The look-up is much of a call's host time, so a cache hit does little.
 
-        With `view`, q, k and v are the tensors that it takes, here and when the plan is run.
+        With `view`, q, k and v are in the front's layout, both here and when the plan runs.
         """
         try:
             tensors = [q, k, v]
@@ -71,7 +74,9 @@ class Dispatcher:
                     scalars.append((*map(type, x), *x))
                 else:
                     scalars.append((type(x), x))
-            if transforms_active():  # The tensors may have no addresses, and no plan uses them.
+            if (
+                transforms_active()
+            ):  # Wrapped tensors may have no address, and no such plan uses one.
                 scalars.append(validate(as_call(q, k, v, options)).features)
             else:
                 keys, values = tensors[1].data_ptr(), tensors[2].data_ptr()
@@ -79,7 +84,7 @@ class Dispatcher:
             kind = tuple(scalars)
             plan = self._plans.find(kind, tensors)
         except (AttributeError, TypeError, RuntimeError):
-            plan = kind = None  # Bad input, which planning will name, or tensors with no storage.
+            plan = kind = None  # Bad input, which planning reports, or tensors with no storage.
 
         if plan is None:
             plan = self._choose_for_view(as_call(q, k, v, options), view)
@@ -94,7 +99,7 @@ class Dispatcher:
             return self._choose(given)
         call = _viewed(given, view)
         plan = self._choose(call)
-        # A view has its tensor's address, unless it had to copy.
+        # The plan can skip the view if it uses only addresses, and the view made no copy.
         if plan._takes_only_addresses and _addresses(call) == _addresses(given):
             return plan
         return dataclasses.replace(

@@ -1,8 +1,8 @@
 """Recognises a call that differs from an earlier one only in the length of a dense cache.
 
 A cache that is concatenated at each step has a new shape and new strides every time, and planning
-that afresh would take as long as twenty calls. This runs once in a step, when the processor's
-caches have long forgotten it, so it works on integers and calls little.
+afresh costs as much as twenty calls. This code runs once per step, with cold CPU caches, so it
+works on plain integers and makes few function calls.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from .backends.base import Plan
 def adapter(
     plan: Plan, tensors: Sequence[Tensor], options: Mapping[str, Any], key_axis: int
 ) -> Adapt[Plan] | None:
-    """`tensors` are q, k, v and those of `options`. Keys lie along axis 1 or 2, and heads next."""
+    """`tensors` are q, k, v, then the options'. `key_axis` is 1 or 2, and heads take the other."""
     grow = plan._grow
     if grow is None:
         return None
@@ -34,7 +34,7 @@ def adapter(
 
     def adapt(later: Layouts) -> Plan | None:
         keys = later[1][0][key_axis] if len(later[1][0]) == 4 else None
-        if type(keys) is not int:  # As under torch.jit.trace, which no kernel can serve.
+        if type(keys) is not int:  # torch.jit.trace makes sizes tensors, and can run no kernel.
             return None
         for at in fixed:
             if later[at] != first[at]:

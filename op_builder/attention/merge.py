@@ -61,7 +61,7 @@ def _merged_shapes(outs: Tensor, lses: Tensor) -> Pair:
 
 def _gradients(ctx: Any, *gradients: Tensor) -> Any:
     outs, lses, *merged = ctx.saved_tensors
-    if not are_plain(gradients):  # Such as for a second derivative, which torch can form.
+    if not are_plain(gradients):  # For example in a second derivative, which torch can compute.
         return torch.func.vjp(reference.merge, outs, lses)[1](gradients)
     return _bind(outs, lses, backward=True)((outs, lses, *merged, *gradients))
 
@@ -74,7 +74,6 @@ _merge_op.register_autograd(
 def _bind(
     outs: Tensor, lses: Tensor, *, backward: bool = False
 ) -> Callable[[Sequence[Tensor]], Pair]:
-
     from accel.kernels.attention import merge as kernel
 
     return kernel.bind(outs, lses, backward=backward)
@@ -100,7 +99,6 @@ def _stacked(name: str, parts: Partials) -> Tensor:
     for index, part in enumerate(parts):
         check_tensor(f"{name}[{index}]", part, (first.dtype,), first)
         if part.shape != first.shape:
-            raise ValueError(
-                f"{name}[{index}]: expected shape {list(first.shape)}, got {list(part.shape)}"
-            )
+            expected, found = list(first.shape), list(part.shape)
+            raise ValueError(f"{name}[{index}]: expected shape {expected}, got {found}")
     return torch.stack(parts)

@@ -69,7 +69,7 @@ class AttentionOp:
 def attend_view(
     q: Tensor, k: Tensor, v: Tensor, options: Mapping[str, Any], view: FrontView
 ) -> Any:
-    """`accel.attention` on the view of q, k and v."""
+    """`accel.attention` for a front whose q, k and v `view` converts to accel's layout."""
     if torch.compiler.is_compiling() or is_any_autocast_enabled() or transforms_active():
         q, k, v = view.function(q, k, v, *view.arguments)
         return AttentionOp()._attend(q, k, v, options)

@@ -23,7 +23,7 @@ def attention(call: AttentionCall) -> Result:
         out, lse = _attention(*flatten(call))
         return out, lse if call.return_lse else None
 
-    # The opaque op would give zero tangents, and hide its use of the generator.
+    # `_attention` would give zero tangents, and hide dropout's use of the random generator.
     limits = {name: backend.limits(spec) for name, backend in ATTENTION.backends.items()}
     if spec.uses("batch_invariant"):
         for name in ("sdpa", "reference"):

@@ -16,7 +16,7 @@ from .errors import BackendError, announce_fallback, refusal
 
 T = TypeVar("T")
 Reasons = Callable[[str], Sequence[str]]
-"""From a backend's name to the reasons against it."""
+"""Maps a backend's name to the reasons against using it."""
 
 KERNEL_OR_TORCH = ("triton", "reference", "sdpa", "ipex")
 """The backends of an op with one Triton kernel. The last three are the same plain torch."""
@@ -47,10 +47,10 @@ def choose(
 ) -> tuple[T, dict[str, Sequence[str]]]:
     """Prepares the requested backend, or else the first of `names` with no reason against it.
 
-    Also returns the reasons against those that came before. `prepare` raises BackendError for what
-    only trying can show. Passing over Triton is a fall-back, unless another backend is faster.
+    Also returns the reasons against each backend that was skipped. `prepare` may raise BackendError
+    to reject a backend. Skipping Triton is announced as a fall-back, unless `why_slower` caused it.
     """
-    env.strict()  # Reports a misspelt ACCEL_STRICT before the day that it matters.
+    env.strict()  # Report a misspelt ACCEL_STRICT now, not at the first fall-back.
     rejected: dict[str, Sequence[str]] = {}
     is_outpaced = False
     for name in names if requested is None else [requested]:
@@ -102,7 +102,7 @@ def choose_while_tracing(
     # A meta tensor has no hardware to describe, so it gets the CPU's choice.
     device_name = "cpu" if like.is_meta else str(like.device)
     name, message = _constant_choice(backend, device_name, reasons, tuple(slower))
-    if message:  # Raised in traced code, it keeps its type.
+    if message:  # Raise here: torch.compile would wrap an error from the constant function.
         raise BackendError(message)
     return name
 
@@ -112,18 +112,21 @@ def _constant_choice(
     backend: str | None, device_name: str, pairs: Any, slower: Sequence[str]
 ) -> tuple[str, str]:
     device, limits = describe(torch.device(device_name)), dict(pairs)
+
+    def why_not(name: str) -> Sequence[str]:
+        return unavailable(name, device) or limits[name]
+
+    def why_slower(name: str) -> list[str]:
+        return ["the compiler fuses plain torch"] * (name in slower)
+
     try:
-        return choose(
-            requested_backend(backend), device, limits,
-            lambda name: unavailable(name, device) or limits[name],
-            str, lambda name: ["the compiler fuses plain torch"] * (name in slower),
-        )[0], ""  # fmt: skip
+        return choose(requested_backend(backend), device, limits, why_not, str, why_slower)[0], ""
     except BackendError as error:
         return "", str(error)
 
 
 def unsupported(needs: Sequence[str], dtypes: Sequence[torch.dtype]) -> list[str]:
-    """The reasons to refuse `needs` that a kernel would drop, and dtypes that it cannot take."""
+    """A kernel's reasons to refuse a call: one for each of `needs`, and each unsupported dtype."""
     reasons = [f"does not support {need}" for need in needs]
     for dtype in dtypes:
         reasons += triton_support.unsupported_dtype(dtype)

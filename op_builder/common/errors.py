@@ -1,4 +1,4 @@
-"""How a refusal or a fall-back is made known."""
+"""The error for a refused call, and the warning for a fall-back."""
 
 import warnings
 from collections.abc import Mapping, Sequence
@@ -25,7 +25,7 @@ def refusal(rejected: Mapping[str, Sequence[str]]) -> BackendError:
 
 
 def announce_fallback(device: Device, backend: str, reasons: Sequence[str]) -> None:
-    """Makes it known that Triton was passed over on a GPU."""
+    """Warns, or with ACCEL_STRICT raises, that a GPU call is not using Triton."""
     if device.vendor == "cpu":
         return
     cause = "; ".join(reasons)

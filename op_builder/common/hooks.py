@@ -1,4 +1,4 @@
-"""What a builder's hooks return."""
+"""The records that a builder's `jobs`, `checks` and `_tuning_tasks` return."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -14,13 +14,13 @@ from .tuning import Tuner
 
 @dataclass(frozen=True)
 class Job:
-    """One kernel variant to compile. It can be sent to another process."""
+    """One kernel variant to compile. A job is pickled and sent to a worker process."""
 
     label: str
     compile: Callable[[Device], Any]
-    """Leaves the kernel in its compiler's cache, and returns it. It must be picklable."""
+    """Compiles the kernel into its compiler's cache and returns it. The callable must pickle."""
     _may_spill: bool = field(default=False, kw_only=True, repr=False)
-    """Whether it is tuned for so many registers that spilling a few is no fault."""
+    """Whether the variant is tuned so near the register limit that a few spills are acceptable."""
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Check:
     label: str
     tolerance: float
     error: Callable[[str, torch.device], float]
-    """Takes a backend's name, and returns its relative error."""
+    """Takes a backend's name and a device, and returns the backend's relative error."""
 
 
 class TuningTask(NamedTuple):

@@ -1,7 +1,7 @@
 """Whether intel-extension-for-pytorch can be used.
 
-Importing IPEX replaces torch's kernels for the whole process, and beside the wrong torch it tries
-to exit. So its version is read from its metadata, and it is imported only once it has been chosen.
+Importing IPEX replaces torch's kernels for the whole process, and exits if torch's version differs.
+So its version is read from its metadata, and IPEX is imported only once it has been chosen.
 """
 
 import functools
@@ -31,7 +31,7 @@ def installed_version() -> str | None:
 @functools.cache
 def import_fault() -> str | None:
     if PACKAGE not in sys.modules:
-        # A broken native library can crash or exit, which only another process survives.
+        # A broken native library can crash or exit, so try the import in a subprocess first.
         paths = {"PYTHONPATH": os.pathsep.join(sys.path)}
         try:
             trial = subprocess.run(

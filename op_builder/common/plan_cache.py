@@ -13,19 +13,16 @@ P = TypeVar("P")
 Layouts = tuple[tuple[tuple[int, ...], tuple[int, ...], Hashable], ...]
 """For each tensor: its shape, its strides, and all else that a plan may depend on."""
 Adapt = Callable[[Layouts], P | None]
-"""Gives a plan for a call of the same kind with other layouts, if it can do so quickly."""
+"""Cheaply derives a plan for the same kind of call with other layouts, or returns None."""
 _Entry = tuple[P, Callable[..., bool], Adapt[P] | None]
 
 
 class PlanCache(Generic[P]):
-    """A call is its `kind`, which is all but its tensors, and the layout of its tensors."""
+    """Plans, keyed by a call's `kind` (all but its tensors) and by the layouts of its tensors."""
 
     def __init__(self) -> None:
         self._plans: dict[Hashable, _Entry[P]] = {}
         self._latest: dict[Hashable, _Entry[P]] = {}
-
-    def __len__(self) -> int:
-        return len(self._plans)
 
     def find(self, kind: Hashable, tensors: Sequence[Tensor]) -> P | None:
         latest = self._latest.get(kind)
@@ -64,12 +61,12 @@ def layouts_of(tensors: Sequence[Tensor]) -> Layouts:
 
 
 def _layout_test(tensors: Sequence[Tensor]) -> Callable[..., bool]:
-    """Whether other tensors have the layouts of these, in a fifth of `layouts_of`'s time."""
+    """Returns a test for the layouts of `tensors`, five times as fast as `layouts_of`."""
     try:
         guards = torch._C._dynamo.guards.TensorGuards
         test: Callable[..., bool] = guards(
             *tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None
         ).check
-    except (AttributeError, TypeError, RuntimeError):  # It is private, and only a short cut.
+    except (AttributeError, TypeError, RuntimeError):  # The API is private, and only a speed-up.
         return lambda *tensors: False
     return test

@@ -1,4 +1,4 @@
-"""Whether Triton can be used at all. It is probed by import: vendors ship it under other names."""
+"""Whether Triton can be used, and helpers that compile a kernel to fit its device."""
 
 import contextlib
 import dataclasses
@@ -82,13 +82,13 @@ def scheduled_as(device: Device) -> Device:
 
 
 def fitted(
-    lower: Callable[[Config], Lowered], config: Config, device: Device, where: torch.device
+    lower: Callable[[Config], Lowered], config: Config, device: Device, torch_device: torch.device
 ) -> Lowered:
     """Compiles a kernel, shrinking `config` until it fits the device's shared memory."""
     candidate: Config | None = config
     while candidate is not None:
         lowered = lower(candidate)
-        if lowered.kernel.fits(device, where):
+        if lowered.kernel.fits(device, torch_device):
             return lowered
         candidate = candidate.smaller()
     raise BackendError(f"no tile fits in {device.shared_memory} bytes of shared memory")
@@ -101,6 +101,7 @@ def adaptation(used: Config, row: Row) -> list[str]:
 
 @functools.cache
 def _import_faults() -> tuple[str, ...]:
+    """Probes Triton by importing it, since vendors ship it under other distribution names."""
     try:
         version = importlib.import_module("triton").__version__
         if tuple(map(int, re.findall(r"\d+", version)[:2])) < _OLDEST:

@@ -1,4 +1,4 @@
-"""Finds the fastest setting that is also right, for one class of call."""
+"""The base of the tuners, which find the fastest correct setting for one tuning key."""
 
 import abc
 import time
@@ -28,10 +28,10 @@ class Tuner(abc.ABC):
 
     @abc.abstractmethod
     def microseconds(self, config: Config, repeats: int) -> float | None:
-        """The geometric mean over the workloads, or None for a setting that must not be used."""
+        """`config`'s geometric mean time over the workloads, or None if it must not be used."""
 
     def launches(self, compiled: Config) -> list[Config]:
-        """The settings that share this one's binary."""
+        """The settings to time that share `compiled`'s binary."""
         return [compiled]
 
     def best(self, configs: Iterable[Config], deadline: float) -> Config | None:
@@ -40,14 +40,14 @@ class Tuner(abc.ABC):
         for compiled in configs:
             if time.monotonic() > deadline:
                 raise TimeoutError
-            # Each timing's graph leaves a pool of memory, which nothing else would give back.
+            # Each timing's CUDA graph leaves a memory pool that only empty_cache frees.
             if self._torch_device.type != "cpu":
                 torch.get_device_module(self._torch_device.type).empty_cache()
             for config in self.launches(compiled):
                 if (microseconds := self.microseconds(config, repeats=2)) is None:
                     break
                 times[config] = microseconds
-        # The leaders are often within the noise of a short timing, so they race again.
+        # The leaders are often within the noise of a short timing, so time them again.
         finalists = sorted(times, key=times.__getitem__)[:_FINALISTS]
         final = {config: us for config in finalists if (us := self.microseconds(config, 9))}
         return min(final, key=final.__getitem__, default=None)

@@ -12,15 +12,8 @@ from accel._calls.attention import AttentionCall
 from accel._calls.validate import validate
 from accel._platform.device import Device
 from accel._quant.kv import data_of
-from accel._samples.workload import (
-    META,
-    Variation,
-    Workload,
-    as_given,
-    variation_name,
-    with_every_term,
-    without_lengths,
-)
+from accel._samples import workload as samples
+from accel._samples.workload import META, Variation, Workload, as_given, without_lengths
 from accel._tuning.config import Config
 from accel.kernels.flash.arguments import Extras
 from ..attention.backends import flash_run
@@ -32,7 +25,7 @@ Case = tuple[str, Workload, Variation]
 
 
 def sample_extras(name: str, call: AttentionCall) -> Extras:
-    """What the kernel `name` is given for contiguous derivatives, with nothing written in it."""
+    """The outputs and derivatives that kernel `name` takes: contiguous, with arbitrary values."""
     (out, lse), (d_out, d_lse) = (flash_run.new_results(call) for _ in range(2))
     d_q, d_k, d_v = (None,) * 3 if name == FORWARD else flash_run.new_gradients(call)
     results, terms = {"out": out, "lse": lse}, {"d_out": d_out, "row_terms": lse.repeat(2, 1, 1)}
@@ -42,10 +35,8 @@ def sample_extras(name: str, call: AttentionCall) -> Extras:
         BACKWARD_KV: terms | {"d_k": d_k, "d_v": d_v},
         JVP: results | {"d_out": d_out, "d_lse": d_lse, "d_q": d_q, "d_k": d_k, "d_v": d_v},
     }
-    return {
-        **extras[name],
-        "seed": out.new_zeros((), dtype=torch.int64) if call.dropout_p else None,
-    }
+    seed = out.new_zeros((), dtype=torch.int64) if call.dropout_p else None
+    return {**extras[name], "seed": seed}
 
 
 def packed_with_dropout(call: AttentionCall) -> AttentionCall:
@@ -71,14 +62,14 @@ def _compile(case: Case, config: Config | None, device: Device) -> Any:
 
 
 def kernel_job(case: Case, config: Config | None = None) -> Job:
-    """With the device's table row, unless `config` is given."""
+    """A job that compiles `case` with `config`, or by default with the device's table row."""
     name, workload, variation = case
-    label = f"{name}, {str(workload).partition(', ')[2]}, {variation_name(variation)}"
+    label = f"{name}, {str(workload).partition(', ')[2]}, {samples.variation_name(variation)}"
     return Job(label, partial(_compile, case, config), _may_spill=True)
 
 
 def for_models(models: Sequence[Workload]) -> list[Job]:
-    """Training on dense batches, and prefill into the model's cache."""
+    """The jobs for training on dense batches, and for prefill against each model's cache."""
     cases: list[Case] = []
     for model in models:
         if model.head_dim <= flash_run.MAX_HEAD_DIM:
@@ -89,27 +80,16 @@ def for_models(models: Sequence[Workload]) -> list[Job]:
     return [kernel_job(case) for case in dict.fromkeys(cases)]
 
 
-def class_cases() -> list[Case]:
-    """One for each row that a table can have."""
-    return [
-        (name, Workload((64, 64), 8, 2, dim, dtype, 64), without_lengths)
-        for dtype, dim, name in itertools.product(
-            (torch.bfloat16, torch.float32), (128, 64, 256), KERNELS
-        )
-    ]
-
-
 def for_coverage() -> list[Job]:
-    odd = Workload((64, 64), 6, 2, 40, torch.float16, 64)
-    branches: list[Case] = [
-        *(
-            (name, odd, variation)
-            for variation in (with_every_term, packed_with_dropout)
-            for name in KERNELS
-        ),
-        *(
-            (FORWARD, replace(odd, head_dim=64, page_size=16, cache=x), as_given)
-            for x in (None, "fp8", "int4_g2")
-        ),
+    """One job for each row that a table can have, then one for each branch of the kernels."""
+    rows = itertools.product((torch.bfloat16, torch.float32), (128, 64, 256), KERNELS)
+    cases: list[Case] = [
+        (name, Workload((64, 64), 8, 2, dim, dtype, 64), without_lengths)
+        for dtype, dim, name in rows
     ]
-    return [kernel_job(case) for case in (*class_cases(), *branches)]
+    odd = Workload((64, 64), 6, 2, 40, torch.float16, 64)
+    for variation in (samples.with_every_term, packed_with_dropout):
+        cases += [(name, odd, variation) for name in KERNELS]
+    for cache in (None, "fp8", "int4_g2"):
+        cases.append((FORWARD, replace(odd, head_dim=64, page_size=16, cache=cache), as_given))
+    return [kernel_job(case) for case in cases]

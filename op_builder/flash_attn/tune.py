@@ -1,9 +1,9 @@
-"""Finds the fastest setting that is also right, for one FlashAttention kernel and head size."""
+"""Tunes the FlashAttention kernels: the settings to try, and how each is checked and timed."""
 
 import functools
 import itertools
 import statistics
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 import torch
@@ -33,8 +33,7 @@ _WRITTEN = {
     BACKWARD_KV: ("d_k", "d_v"),
 }
 
-
-# Query rows, keys, warps and stages; and perhaps a cap on registers, for vendors that have one.
+# (query rows, keys, warps, stages), and optionally a register cap for vendors that have one.
 _SETTINGS: dict[tuple[str, int], list[tuple[int, ...]]] = {
     ("flash_forward", 64): [
         (128, 64, 8, 3), (128, 64, 8, 3, 128), (128, 64, 4, 3), (64, 64, 4, 3), (64, 64, 4, 3, 128),
@@ -70,17 +69,19 @@ _SETTINGS: dict[tuple[str, int], list[tuple[int, ...]]] = {
 
 
 def candidates(device: Device, kernel: str, head_dim: int) -> list[Config]:
-    found, vendor, can = [], find_vendor(device.vendor), capabilities(device)
+    found, vendor, arch = [], find_vendor(device.vendor), capabilities(device)
     for rows, keys, warps, stages, *cap in _SETTINGS[kernel, head_dim]:
         own = *likely_options(kernel, device)[0], *(("maxnreg", registers) for registers in cap)
-        for way in [(), (("descriptors", True),) * can.has_tma]:
-            options = honoured(kernel, vendor, (*own, *way))
-            found.append(Config(rows, keys, warps, stages if can.has_async_copy else 1, 1, options))
+        for loads in [(), (("descriptors", True),) * arch.has_tma]:
+            options = honoured(kernel, vendor, (*own, *loads))
+            found.append(
+                Config(rows, keys, warps, stages if arch.has_async_copy else 1, 1, options)
+            )
     return list(dict.fromkeys(found))
 
 
 def _prepared(kernel: str, call: AttentionCall) -> Extras:
-    """The kernel's tensors, as the rows now in use leave them. The self-test checks those."""
+    """The kernel's tensors, filled by running the current table rows, which selftest checks."""
     tensors: dict[str, Tensor | None] = {}
     for name in {JVP: [JVP], FORWARD: [FORWARD]}.get(kernel, [FORWARD, BACKWARD_Q, BACKWARD_KV]):
         fresh = sample_extras(name, call).items()
@@ -94,16 +95,15 @@ def _prepared(kernel: str, call: AttentionCall) -> Extras:
 
 class FlashTuner(Tuner):
     def __init__(
-        self, kernel: str, workloads: Sequence[Workload], device: Device, torch_device: torch.device
+        self, kernel: str, workload: Workload, device: Device, torch_device: torch.device
     ) -> None:
         super().__init__(device, torch_device)
-        self._kernel, self._tolerance = kernel, 2 * TOLERANCE[workloads[0].dtype]
-        calls = [without_lengths(workload.call(torch_device)) for workload in workloads]
-        calls = [p._replace(causal=causal) for p in calls for causal in (True, False)]
+        self._kernel, self._tolerance = kernel, 2 * TOLERANCE[workload.dtype]
+        sample = without_lengths(workload.call(torch_device))
+        calls = [sample._replace(causal=causal) for causal in (True, False)]
         self._launches = [(call, _prepared(kernel, call)) for call in calls]
-        self._expected = [
-            [x.clone() for x in self._written(extras)] for _, extras in self._launches
-        ]
+        written = [self._written(extras) for _, extras in self._launches]
+        self._expected = [[x.clone() for x in tensors] for tensors in written]
 
     def _written(self, extras: Extras) -> list[Tensor]:
         return [x for name in _WRITTEN[self._kernel] if (x := extras[name]) is not None]
@@ -131,11 +131,11 @@ class FlashTuner(Tuner):
         calls = [call for call, _ in self._launches]
         if best is None or self._kernel != FORWARD or not fused_sdpa.cudnn_can_serve(calls[0]):
             return best
-        thunks = (functools.partial(fused_sdpa.attend, p, validate(p), cudnn=True) for p in calls)
-        cudnn = statistics.geometric_mean(
-            device_microseconds([x], self._torch_device, 5) for x in thunks
+        thunks = (functools.partial(fused_sdpa.attend, x, validate(x), cudnn=True) for x in calls)
+        cudnn_times = [device_microseconds([thunk], self._torch_device, 5) for thunk in thunks]
+        is_faster = statistics.geometric_mean(cudnn_times) < (
+            self.microseconds(best, 5) or torch.inf
         )
-        is_faster = cudnn < (self.microseconds(best, 5) or torch.inf)
         return replace(best, options=(*best.options, ("cudnn", True))) if is_faster else best
 
 
@@ -153,4 +153,4 @@ def tasks(device: Device, model: Workload | None, lens: tuple[int, ...]) -> Iter
         key = flash_run.tuning_key(validate(workload.call("meta")))
         configs = candidates(device, kernel, dict(key)["head_dim"])
         jobs = {x: kernel_job((kernel, workload, without_lengths), x) for x in configs}
-        yield TuningTask(kernel, key, jobs, functools.partial(FlashTuner, kernel, [workload]))
+        yield TuningTask(kernel, key, jobs, functools.partial(FlashTuner, kernel, workload))

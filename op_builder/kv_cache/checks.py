@@ -7,22 +7,21 @@ from torch import Tensor
 
 from accel._calls.append import AppendCall
 from accel._quant.kv import Cache
-from accel._samples.workload import Workload
+from accel._samples.workload import Workload, as_given
 from ..common.accuracy import TOLERANCE, worst_error
 from ..common.hooks import Check
 from . import jobs, plan
-from .jobs import Variation, as_given, packed_and_interleaved, rotating
+from .jobs import Variation, packed_and_interleaved, rotating
 
 
 def _results(call: AppendCall, backend: str) -> list[Tensor]:
     results: list[Cache | None] = [plan.append(call, backend), call.k_cache, call.v_cache]
-    return [
-        x.float() if isinstance(x, Tensor) else x.dequantize() for x in results if x is not None
-    ]
+    given = [x for x in results if x is not None]
+    return [x.float() if isinstance(x, Tensor) else x.dequantize() for x in given]
 
 
 def _error(workload: Workload, variation: Variation, backend: str, device: torch.device) -> float:
-    """Against plain torch on the CPU, where no fault of the device can reach it."""
+    """The error against plain torch on the CPU, which a fault of the GPU cannot affect."""
     call = variation(jobs.sample_append(workload, device))
     on_cpu = AppendCall._make(x.to("cpu").clone() if hasattr(x, "to") else x for x in call)  # type: ignore[union-attr]
     return worst_error(_results(call, backend), _results(on_cpu, "reference"))

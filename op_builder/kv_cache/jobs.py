@@ -10,14 +10,14 @@ import torch
 from accel._calls.append import AppendCall, capacity_of
 from accel._platform.device import Device
 from accel._samples.caches import CACHES
-from accel._samples.workload import META, Workload, variation_name
+from accel._samples.workload import META, Workload, as_given, variation_name
 from ..common.hooks import Job
 
 Variation = Callable[[AppendCall], AppendCall]
 
 
 def sample_append(workload: Workload, device: torch.device) -> AppendCall:
-    """Writes each sequence's last tokens again: as many as the workload has queries."""
+    """An append that overwrites the last `workload.queries` tokens of each sequence."""
     decode = workload.call(device)
     assert decode.kv_lens is not None
     shape = (len(workload.lens), workload.queries, workload.kv_heads, workload.head_dim)
@@ -25,10 +25,6 @@ def sample_append(workload: Workload, device: torch.device) -> AppendCall:
     lens = decode.kv_lens - workload.queries
     call = AppendCall(decode.k, decode.v, k, v, kv_lens=lens, block_table=decode.block_table)
     return call._replace(v_cache=None, v=None) if workload.value_dim else call
-
-
-def as_given(call: AppendCall) -> AppendCall:
-    return call
 
 
 def rotating(call: AppendCall) -> AppendCall:

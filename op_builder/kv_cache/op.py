@@ -11,7 +11,7 @@ from . import plan
 
 
 class KVCacheOp:
-    """Each call runs on its tensors' device. `accel`'s functions of these names document them."""
+    """Each call runs on its tensors' device. See `accel.quantize_kv` and `accel.append_kv`."""
 
     def quantize_kv(
         self,
@@ -29,9 +29,8 @@ class KVCacheOp:
                 raise ValueError(f"scale: expected 'token', 'head' or 'tensor', got {scale!r}")
             scale = measured_scale(x, format, scale)
         cache = allocate("x", list(x.shape), format, groups, scale, x.device, torch.empty)
-        target, rows = (
-            (cache, x) if x.dim() == 4 else (rearranged(cache, lambda t: t[None]), x[None])
-        )
+        target = cache if x.dim() == 4 else rearranged(cache, lambda t: t[None])
+        rows = x if x.dim() == 4 else x[None]
         plan.append(AppendCall(target, None, rows, None), backend)
         return cache
 

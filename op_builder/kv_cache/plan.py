@@ -52,7 +52,7 @@ def _eager(call: AppendCall, backend: str | None) -> Tensor | None:
         )  # fmt: skip
         run = PLANS.find(kind, tensors)
     except (AttributeError, TypeError, RuntimeError):
-        run = kind = None  # Bad input, which planning will name, or tensors with no storage.
+        run = kind = None  # Bad input, which planning reports, or tensors with no storage.
     if run is None:
         run = _plan(call, backend, has_addresses=kind is not None)
         if kind is not None:
@@ -63,7 +63,7 @@ def _eager(call: AppendCall, backend: str | None) -> Tensor | None:
 
 
 def _differentiable(call: AppendCall) -> list[Tensor | None]:
-    """The tensors whose derivatives must flow. Quantising has none."""
+    """The tensors whose derivatives must flow. None flow into a quantised cache."""
     tensors = [call.q, *(call.rotary_cos, call.rotary_sin) * (call.q is not None)]
     if encoding_of(call.k_cache) is None:
         tensors += [data_of(call.k_cache), call.k, call.rotary_cos, call.rotary_sin]
@@ -109,7 +109,7 @@ def _traced(call: AppendCall, backend: str | None) -> Tensor | None:
             check_start(call)
         return torch_append.append(checked_append(call))
     k_data, k_scales, v_data, v_scales, *others = append_tensors(call)
-    # A head's scale is only read.
+    # Per-head scales are only read, so they must not be passed as mutated arguments.
     written = [x if x is not None and x.dim() > 1 else None for x in (k_scales, v_scales)]
     fixed = [x if x is not None and x.dim() == 1 else None for x in (k_scales, v_scales)]
     rotated = _append_op(

@@ -15,4 +15,4 @@ class ScaledMatmulBuilder(BuiltInBuilder):
         return ScaledMatmulOp()
 
     def _model_jobs(self, model: object) -> None:
-        """A model's attention shape says nothing of its weights."""
+        """No jobs depend on a model: its attention shape says nothing about its weights."""

@@ -1,4 +1,4 @@
-"""A block-scaled product for autograd and the tracers."""
+"""The block-scaled matmul's gradients, and its custom ops for `torch.compile`."""
 
 from __future__ import annotations
 
@@ -28,14 +28,14 @@ def multiply(call: MatmulCall) -> Tensor:
     if torch.compiler.is_compiling() or is_watched():
         return _traced(call)
     plan = find_plan(call)
-    if plan.needs != (GRADIENTS,):  # With any other need, the route is plain torch.
+    if plan.needs != (GRADIENTS,):  # With any other need, the plan is plain torch.
         return plan.forward(call)
     out: Tensor = _Linear.apply(plan, *call)  # type: ignore[no-untyped-call]
     return out
 
 
 def _not_a_view(out: Tensor) -> Tensor:
-    """Autograd would not let a view that a custom function made be changed in place."""
+    """Detaches a view: autograd forbids in-place changes to a view from a custom function."""
     return out if out._base is None else out.detach()
 
 
@@ -51,7 +51,7 @@ def _with_weights(x: Tensor, w: Tensor, scales: Tensor, format: str, backend: An
 
 
 def _gradients(ctx: Any, d_out: Tensor, gradient_of_x: Callable[..., Tensor]) -> list[Any]:
-    """One for each field of the call, which are the last inputs."""
+    """One gradient, or None, for each field of `MatmulCall`. The fields are the last inputs."""
     fields, found = MatmulCall._fields, {}
     wanted = dict(zip(fields, ctx.needs_input_grad[-len(fields) :], strict=True))
     if wanted["x"]:

@@ -1,6 +1,4 @@
-"""The block-scaled product's self-test."""
-
-from __future__ import annotations
+"""The block-scaled matmul's self-test."""
 
 from functools import partial
 
@@ -14,7 +12,7 @@ from .op import ScaledMatmulOp
 
 
 def _error(spec: MatmulSpec, backend: str, device: torch.device) -> float:
-    """Against plain torch on the CPU, where no fault of the device can reach it."""
+    """The error against plain torch on the CPU, which a fault of the GPU cannot affect."""
     quantize = ScaledMatmulOp().quantize_mx
     x, w, bias = torch.randn(spec.m, spec.k), torch.randn(spec.n, spec.k), torch.randn(spec.n)
     x, bias = x if spec.x_format else x.to(spec.dtype), bias.to(spec.out_dtype)

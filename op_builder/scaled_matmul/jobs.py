@@ -28,7 +28,7 @@ def usual(rows: int, format: str, is_x_scaled: bool = False) -> MatmulSpec:
 
 
 def class_specs() -> list[MatmulSpec]:
-    """One for each row that a table can have."""
+    """One spec for each row that a tuning table can have."""
     classes = itertools.product((False, True), TUNED_KERNELS[OP].fields["rows"], MX_FORMATS)
     return [usual(rows, format, is_x_scaled) for is_x_scaled, rows, format in classes]
 
@@ -60,7 +60,7 @@ def _compile_decoder(format: str, k: int, dtype: torch.dtype, device: Device) ->
 
 
 def matmul_job(spec: MatmulSpec, config: Config | None = None) -> Job:
-    """With the device's table row, unless `config` is given."""
+    """A job that compiles `spec` with `config`, or by default with the device's table row."""
     return Job(label(spec), partial(_compile, spec, config))
 
 
@@ -69,7 +69,7 @@ def _decoder_job(format: str, k: int = _SIZE, dtype: torch.dtype = torch.bfloat1
 
 
 def for_models(models: object) -> list[Job]:
-    """The same for every model."""
+    """The jobs to compile ahead, which are the same for every model."""
     plain = [spec for spec in class_specs() if spec.x_format is None and spec.m <= 256]
     return [*map(matmul_job, plain), *map(_decoder_job, MX_FORMATS)]
 
@@ -78,14 +78,9 @@ def for_coverage() -> list[Job]:
     specs = sorted(class_specs(), key=lambda spec: (spec.m, spec.w_format))
     odd = MatmulSpec((5,), 77, 2880, "mxfp4", None, torch.float16, torch.float32, torch.float16)
     branches = odd, replace(odd, w_format="mxfp8", x_format="mxfp4", dtype=torch.bfloat16)
-    return [
-        *(
-            Job(label(spec), partial(_compile_natively, spec))
-            if spec.x_format
-            else matmul_job(spec)
-            for spec in specs
-        ),
-        *map(matmul_job, branches),
-        *map(_decoder_job, MX_FORMATS),
-        _decoder_job("mxfp4", 2880, torch.float32),
+    jobs = [
+        Job(label(spec), partial(_compile_natively, spec)) if spec.x_format else matmul_job(spec)
+        for spec in specs
     ]
+    decoders = *map(_decoder_job, MX_FORMATS), _decoder_job("mxfp4", 2880, torch.float32)
+    return [*jobs, *map(matmul_job, branches), *decoders]

@@ -15,19 +15,18 @@ from . import autograd
 
 
 class ScaledMatmulOp:
-    """Each call runs on its tensors' device. `accel`'s functions of these names document them."""
+    """Each call runs on its tensors' device. See `accel.quantize_mx` and `accel.scaled_matmul`."""
 
     def quantize_mx(self, w: Tensor, format: str, *, backend: str | None = None) -> QuantizedMX:
         check_tensor("w", w, FLOATS, w)
         size, count = mx.block_bytes(format), mx.count_blocks("w", w.shape[-1] if w.dim() else 0)
         codes, outer, rows = FORMATS[MX_FORMATS[format]], w.shape[:-1], w.shape[:-1].numel()
-        # To the KV cache's quantiser, each block is a head with one scale.
+        # Reuse the KV cache's quantiser, treating each block as a head with one scale.
         data = w.new_empty((1, rows, count, size), dtype=codes.dtype)
         scales = w.new_empty((1, rows, count, 1), dtype=torch.uint8)
         cache = kv.assemble(data, scales, codes.name)
-        append_plan.append(
-            AppendCall(cache, None, w.reshape(1, rows, count, MX_BLOCK), None), backend
-        )
+        blocks = w.reshape(1, rows, count, MX_BLOCK)
+        append_plan.append(AppendCall(cache, None, blocks, None), backend)
         data = data.view(torch.uint8).view(*outer, count * size)
         return mx.assemble(data, scales.view(*outer, count), format)
 

@@ -1,4 +1,4 @@
-"""Chooses how a block-scaled product is formed: by one kernel, or by decoding and then torch."""
+"""Plans a block-scaled matmul: one fused kernel, or dequantising and then `torch.matmul`."""
 
 from __future__ import annotations
 
@@ -28,28 +28,28 @@ if TYPE_CHECKING:
     from accel.kernels.matmul.launch import Matmul
 
 OP = "scaled_matmul"
-_DECODED_ELEMENTS = 1 << 26  # By the kernel, at a time.
+_DECODED_ELEMENTS = 1 << 26  # The most weights that one launch dequantises.
 
 
 class MatmulPlan(NamedTuple):
     forward: Callable[[MatmulCall], Tensor]
     gradient_of_x: Callable[[Tensor, MatmulCall], Tensor]
     needs: tuple[str, ...] = ()
-    """The call's, as `context_needs` gives them."""
+    """The call's `context_needs`, such as GRADIENTS."""
 
 
 PLANS: PlanCache[MatmulPlan] = PlanCache()
 
 
 def find_plan(call: MatmulCall) -> MatmulPlan:
-    if transforms_active():  # Layouts do not tell transforms apart.
+    if transforms_active():  # The cache's key cannot tell one transform from another.
         return _plan(call)
     tensors = [t for t in matmul_tensors(call) if t is not None]
     options = call.x_format, call.w_format, call.out_dtype, call.backend, call.bias is None
     kind = options, env.dispatch_settings(), torch.is_grad_enabled()
     try:
         plan = PLANS.find(kind, tensors)
-    except (AttributeError, TypeError, RuntimeError):  # Bad input, which planning will name.
+    except (AttributeError, TypeError, RuntimeError):  # Bad input, which planning reports.
         return _plan(call)
     if plan is None:
         plan = _plan(call)
@@ -65,15 +65,16 @@ def tuning_key(spec: MatmulSpec) -> TuningKey:
     )
 
 
-def fitted(spec: MatmulSpec, device: Device, config: Config, where: torch.device) -> Matmul:
+def fitted(spec: MatmulSpec, device: Device, config: Config, torch_device: torch.device) -> Matmul:
     from accel.kernels.matmul.launch import Matmul
 
-    return triton_support.fitted(functools.partial(Matmul, spec, device), config, device, where)
+    lower = functools.partial(Matmul, spec, device)
+    return triton_support.fitted(lower, config, device, torch_device)
 
 
 def _plan(call: MatmulCall) -> MatmulPlan:
-    spec, where = validate_matmul(call), call.w.device
-    device, needs = describe(where), context_needs(matmul_tensors(call))
+    spec, torch_device = validate_matmul(call), call.w.device
+    device, needs = describe(torch_device), context_needs(matmul_tensors(call))
 
     def why_not() -> list[str]:
         dtypes = [None if spec.x_format else spec.dtype, spec.bias_dtype, spec.out_dtype]
@@ -84,20 +85,21 @@ def _plan(call: MatmulCall) -> MatmulPlan:
 
     def bind() -> MatmulPlan:
         scheduled = triton_support.scheduled_as(device)
-        return kernel_plan(spec, scheduled, find_row(scheduled, OP, tuning_key(spec)).config, where)
+        config = find_row(scheduled, OP, tuning_key(spec)).config
+        return kernel_plan(spec, scheduled, config, torch_device)
 
     kernel = bind_kernel(call.backend, device, why_not, bind)
     return (kernel or _in_pieces(spec, IN_TORCH))._replace(needs=needs)
 
 
 def kernel_plan(
-    spec: MatmulSpec, device: Device, config: Config, where: torch.device
+    spec: MatmulSpec, device: Device, config: Config, torch_device: torch.device
 ) -> MatmulPlan:
     from accel.kernels.matmul.launch import Dequantize
 
     @functools.cache
     def decoder(format: str) -> Callable[[Tensor, Tensor], Tensor]:
-        return Dequantize(format, spec.k, spec.dtype, device).bind(where)
+        return Dequantize(format, spec.k, spec.dtype, device).bind(torch_device)
 
     def decode(data: Tensor, scales: Tensor, format: str, dtype: torch.dtype) -> Tensor:
         return decoder(format)(data, scales)
@@ -106,9 +108,9 @@ def kernel_plan(
     is_wanted = config.has("dequantize") and torch_matmul.has_one_dtype(spec)
     if is_wanted or spec.dtype == torch.float32:
         for format in (spec.w_format, spec.x_format or spec.w_format):
-            decoder(format)  # Now, while a failure to build can still fall back.
+            decoder(format)  # Compile now, while a build failure can still fall back.
         return plan
-    return plan._replace(forward=fitted(spec, device, config, where).bind(where))
+    return plan._replace(forward=fitted(spec, device, config, torch_device).bind(torch_device))
 
 
 def _in_pieces(spec: MatmulSpec, dequantizer: Dequantizer) -> MatmulPlan:

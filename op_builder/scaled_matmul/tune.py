@@ -1,4 +1,4 @@
-"""Finds the fastest setting that is also right, for one class of block-scaled product."""
+"""Tunes the block-scaled matmul: the settings to try, and how each is checked and timed."""
 
 import functools
 from collections.abc import Iterator
@@ -20,10 +20,9 @@ from . import plan
 from .jobs import class_specs, matmul_job
 from .op import ScaledMatmulOp
 
-_LAST_CLASS, _ITS_ROWS = 512, 2048  # It also stands for more.
+_TOP_BUCKET, _TOP_BUCKET_ROWS = 512, 2048  # The top bucket covers all larger M: time it at 2048.
 
-
-# Rows of the weights, elements of K, warps and stages.
+# (block_n, block_k, warps, stages), for M <= 32 and for larger M.
 _FEW_ROWS = [
     (64, 256, 4, 3), (64, 256, 4, 4), (128, 256, 4, 3), (128, 256, 8, 3), (64, 512, 4, 3),
     (32, 256, 2, 3), (32, 512, 4, 3), (64, 256, 2, 3), (128, 128, 4, 4),
@@ -33,8 +32,8 @@ _MOST_SCALED_ROWS = 128  # Decoding x takes registers too.
 
 
 def candidates(device: Device, key: TuningKey) -> list[Config]:
-    traits, is_async = dict(key), capabilities(device).has_async_copy
-    is_scaled, rows = traits["activations"] == "scaled", traits["rows"]
+    fields, is_async = dict(key), capabilities(device).has_async_copy
+    is_scaled, rows = fields["activations"] == "scaled", fields["rows"]
     block_m = min(rows, _MOST_SCALED_ROWS if is_scaled else 256)
     own = likely_options(plan.OP, device)[0]
     ways: list[Options] = [(), (("weights_first", True),)]
@@ -44,7 +43,7 @@ def candidates(device: Device, key: TuningKey) -> list[Config]:
         for way in ways
         for block_n, block_k, warps, stages in (_FEW_ROWS if rows <= 32 else _MANY_ROWS)
     ]
-    # Its tiles serve only the calls whose dtypes differ, so they need only be safe.
+    # With "dequantize", the tiles serve only calls of mixed dtypes, so any safe tiles will do.
     decoding = Config(64, 64, 4, 2, 1, (*own, ("dequantize", True)), 64)
     return list(dict.fromkeys([*found, decoding]))
 
@@ -58,7 +57,7 @@ def _sample(spec: MatmulSpec, x: torch.Tensor) -> MatmulCall:
 class MatmulTuner(Tuner):
     def __init__(self, spec: MatmulSpec, device: Device, torch_device: torch.device) -> None:
         super().__init__(device, torch_device)
-        self._spec = replace(spec, rows=(_ITS_ROWS,)) if spec.m == _LAST_CLASS else spec
+        self._spec = replace(spec, rows=(_TOP_BUCKET_ROWS,)) if spec.m == _TOP_BUCKET else spec
         x = torch.randn(self._spec.m, spec.k, dtype=spec.dtype, device=torch_device)
         first = _sample(spec, x)
         others = range(1, copies_for_cold_cache(first.w.nbytes))

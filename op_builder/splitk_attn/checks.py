@@ -6,17 +6,9 @@ import torch
 from torch import Tensor
 
 from accel._calls.attention import AttentionCall, Result
+from accel._samples import workload as samples
 from accel._samples.caches import CACHES
-from accel._samples.workload import (
-    Variation,
-    Workload,
-    as_given,
-    batch_invariant,
-    packed_and_masked,
-    variation_name,
-    with_every_term,
-    with_lse,
-)
+from accel._samples.workload import Variation, Workload, as_given, variation_name, with_lse
 from ..attention import merge
 from ..attention.compare import in_fp64_on_cpu, run
 from ..common.accuracy import TOLERANCE, worst_error
@@ -53,21 +45,16 @@ def checks() -> list[Check]:
         (Workload((1, 2), 4, 4, 64, half), as_given),
         (Workload((4099,), 8, 1, 64, torch.float32, page_size=16), as_given),
         (Workload(ragged, 8, 2, 256, half, page_size=16), as_given),
-        (Workload(ragged, 8, 2, 64, half, queries=9, page_size=48), with_every_term),
-        (Workload(ragged, 6, 2, 72, half, queries=3), packed_and_masked),
-        (Workload((700, 700), 8, 2, 64, half), batch_invariant),
+        (Workload(ragged, 8, 2, 64, half, queries=9, page_size=48), samples.with_every_term),
+        (Workload(ragged, 6, 2, 72, half, queries=3), samples.packed_and_masked),
+        (Workload((700, 700), 8, 2, 64, half), samples.batch_invariant),
         (Workload(ragged, 16, 1, 576, half, page_size=64, value_dim=512), as_given),
         *((Workload((300, 1), 8, 2, dtype=half, page_size=16, cache=x), with_lse) for x in CACHES),
     ]
+    found = []
+    for workload, variation in cases:
+        label = str(workload) + ("" if variation is as_given else f", {variation_name(variation)}")
+        error = partial(_attention_error, workload, variation)
+        found.append(Check(label, TOLERANCE[workload.dtype], error))
     merged = Workload((300, 300), 8, 2, dtype=half)
-    return [
-        *(
-            Check(
-                str(workload) + ("" if variation is as_given else f", {variation_name(variation)}"),
-                TOLERANCE[workload.dtype],
-                partial(_attention_error, workload, variation),
-            )
-            for workload, variation in cases
-        ),
-        Check(f"merge of {merged}", TOLERANCE[half], partial(_merge_error, merged)),
-    ]
+    return [*found, Check(f"merge of {merged}", TOLERANCE[half], partial(_merge_error, merged))]

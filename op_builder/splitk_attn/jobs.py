@@ -11,20 +11,9 @@ import torch
 from accel._calls.attention import AttentionCall
 from accel._calls.validate import validate
 from accel._platform.device import Device
+from accel._samples import workload as samples
 from accel._samples.caches import CACHES
-from accel._samples.workload import (
-    JOB_LENS,
-    META,
-    Variation,
-    Workload,
-    as_given,
-    batch_invariant,
-    packed_and_masked,
-    variation_name,
-    with_every_term,
-    with_lse,
-    without_lengths,
-)
+from accel._samples.workload import JOB_LENS, META, Variation, Workload, as_given, with_lse
 from accel._tuning.config import Config
 from accel._tuning.kernels import TUNED_KERNELS
 from accel._tuning.lookup import find_row
@@ -61,10 +50,10 @@ def _compile_merge(dtype: torch.dtype, dim: int, backward: bool, device: Device)
 def attention_job(
     workload: Workload, variation: Variation = as_given, config: Config | None = None
 ) -> Job:
-    """With the device's table row, unless `config` is given."""
+    """A job that compiles the call with `config`, or by default with the device's table row."""
     label = str(workload).partition(", ")[2]
     if variation is not as_given:
-        label += f", {variation_name(variation)}"
+        label += f", {samples.variation_name(variation)}"
     return Job(label, partial(_compile_attention, workload, variation, config))
 
 
@@ -79,48 +68,43 @@ def for_models(models: Sequence[Workload]) -> list[Job]:
         if faults := head_size_faults(model.head_dim, model.value_dim or model.head_dim):
             raise ValueError(f"head size: Triton {faults[0]}, got {model.head_dim}")
         dense = replace(model, page_size=0)
-        jobs += [
-            attention_job(dense, variation) for variation in (as_given, without_lengths, with_lse)
-        ]
+        jobs += [attention_job(dense, x) for x in (as_given, samples.without_lengths, with_lse)]
         if model.page_size:
             jobs += [attention_job(model, variation) for variation in (as_given, with_lse)]
         jobs.append(_merge_job(model.dtype, model.value_dim or model.head_dim))
     return list({job.label: job for job in jobs}.values())
 
 
-def _of_class(dim: int, dtype: torch.dtype, rows: int, paged: bool, cache: str | None) -> Workload:
+def _for_key(dim: int, dtype: torch.dtype, rows: int, paged: bool, cache: str | None) -> Workload:
     value_dim = MAX_BLOCK if dim > MAX_BLOCK else 0
     return Workload(JOB_LENS, 64, 8, dim, dtype, rows // 8, 16 * paged, cache, value_dim)
 
 
 def coverage_cases() -> list[tuple[Workload, Variation]]:
-    """Each branch of the kernel, then each class of call that a table can tell apart."""
-    usual, classes = Workload(JOB_LENS), TUNED_KERNELS[OP].fields
+    """A case for each branch of the kernel, then one for each tuning key."""
+    usual, fields = Workload(JOB_LENS), TUNED_KERNELS[OP].fields
     cases: list[tuple[Workload, Variation]] = [
         (usual, as_given),
-        (replace(usual, dtype=torch.float16, page_size=16), with_every_term),
-        (replace(usual, q_heads=24, head_dim=72), packed_and_masked),
-        (usual, without_lengths),
+        (replace(usual, dtype=torch.float16, page_size=16), samples.with_every_term),
+        (replace(usual, q_heads=24, head_dim=72), samples.packed_and_masked),
+        (usual, samples.without_lengths),
         (replace(usual, head_dim=16), _unaligned_and_huge),
-        (usual, batch_invariant),
+        (usual, samples.batch_invariant),
         *((replace(usual, cache=cache, page_size=16), as_given) for cache in CACHES),
         (replace(usual, dtype=torch.float32, head_dim=64, cache="int4_g2"), as_given),
     ]
     for dtype, head_dim, rows, paged in itertools.product(
-        (torch.bfloat16, torch.float32), classes["head_dim"], classes["rows"], classes["paged"]
+        (torch.bfloat16, torch.float32), fields["head_dim"], fields["rows"], fields["paged"]
     ):
-        cases.append((_of_class(head_dim, dtype, rows, paged, None), as_given))
+        cases.append((_for_key(head_dim, dtype, rows, paged, None), as_given))
     for cache, head_dim, paged in itertools.product(
-        ("fp8", "mxfp4"), classes["head_dim"], classes["paged"]
+        ("fp8", "mxfp4"), fields["head_dim"], fields["paged"]
     ):
-        cases.append((_of_class(head_dim, torch.bfloat16, 32, paged, cache), as_given))
+        cases.append((_for_key(head_dim, torch.bfloat16, 32, paged, cache), as_given))
     return cases
 
 
 def for_coverage() -> list[Job]:
     attention = [attention_job(*case) for case in coverage_cases()]
-    return [
-        _merge_job(torch.bfloat16, 128),
-        *attention,
-        *(_merge_job(torch.float32, 72, backward=x) for x in (False, True)),
-    ]
+    odd_merges = [_merge_job(torch.float32, 72, backward=x) for x in (False, True)]
+    return [_merge_job(torch.bfloat16, 128), *attention, *odd_merges]

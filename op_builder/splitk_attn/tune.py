@@ -25,17 +25,17 @@ from ..common.hooks import TuningTask
 from ..common.tuning import Tuner, likely_options
 from .jobs import attention_job
 
-# Even, alone, short and skewed. A row has to serve them all, or batches would recompile.
+# Equal lengths, one sequence, many short, and skewed. One row serves all, to avoid recompiles.
 _BATCHES = ((4096,) * 16, (8192,), (512,) * 128, (16384, *range(100, 3100, 100)))
-# Head size and queries, the commonest first, since the time may run out.
+# (head size, queries), commonest first, since the time budget may run out.
 _STANDARD = ((128, 1), (64, 1), (256, 1), (128, 8), (128, 16), (64, 8), (64, 16), (256, 8))
 _STANDARD_QUANTISED = ((128, 1), (64, 1), (256, 1), (128, 8))
 
-# The bytes of K and V in a tile, in KiB; the warps; and the tiles that are loaded ahead.
+# (KiB of K and V in a tile, warps, tiles loaded ahead), with and without asynchronous copies.
 _ASYNC = [
     (32, 4, 2), (16, 4, 2), (32, 8, 2), (16, 2, 2), (16, 4, 3), (32, 4, 1), (64, 8, 2), (32, 4, 3),
 ]  # fmt: skip
-# Decoding codes takes so many instructions that barriers between warps tell.
+# Dequantising is instruction-bound, so barriers between warps are costly: try single warps first.
 _ASYNC_QUANTISED = [
     (4, 1, 2), (8, 1, 2), (32, 4, 2), (16, 2, 2), (16, 4, 2), (8, 2, 2), (4, 1, 3), (8, 4, 2),
 ]  # fmt: skip
@@ -49,31 +49,31 @@ def is_quantised(key: TuningKey) -> bool:
 
 
 def key_bytes(key: TuningKey) -> int:
-    """Of a key and its value, to a power of two. The largest heads hold their own values."""
-    traits = dict(key)
-    elements = 512 if traits["head_dim"] == 576 else 2 * traits["head_dim"]
-    return int(elements * int(traits["cache"].removesuffix("-bit")) // 8)
+    """The bytes of a key and its value, as a power of two. At head size 576, V is part of K."""
+    fields = dict(key)
+    elements = 512 if fields["head_dim"] == 576 else 2 * fields["head_dim"]
+    return int(elements * int(fields["cache"].removesuffix("-bit")) // 8)
 
 
 def programs_per_unit(config: Config) -> tuple[int, ...]:
-    """Single warps come in fours, so that each scheduler of a unit has as many."""
+    """The counts to try. One-warp programs come in fours, to load a unit's schedulers evenly."""
     return (4, 8, 12) if config.num_warps == 1 else (1, 2, 3, 4)
 
 
 def make_config(
     device: Device, key: TuningKey, tile_kib: int, warps: int, ahead: int, options: Options
 ) -> Config:
-    traits = dict(key)
-    is_fp32 = traits["cache"] == "32-bit"
+    fields = dict(key)
+    is_fp32 = fields["cache"] == "32-bit"
     block_n = min(max(MIN_TILE, (tile_kib << 10) // key_bytes(key)), 256)
-    # An asynchronous pipeline spends half of its stages on the page numbers.
-    stages = 1 + ahead * (2 if traits["paged"] and capabilities(device).has_async_copy else 1)
-    block_m = MIN_TILE if is_fp32 else traits["rows"]
+    # With a paged cache, an asynchronous pipeline spends half its stages loading page numbers.
+    stages = 1 + ahead * (2 if fields["paged"] and capabilities(device).has_async_copy else 1)
+    block_m = MIN_TILE if is_fp32 else fields["rows"]
     return Config(block_m, block_n, warps, stages, 2, options)
 
 
 def candidates(device: Device, key: TuningKey) -> list[Config]:
-    """Each compiles separately. `programs_per_unit` does not, so the tuner varies that itself."""
+    """The settings to compile. `programs_per_unit` needs no compile, so the tuner varies it."""
     is_async = capabilities(device).has_async_copy
     settings = _ASYNC if is_async else _SYNC
     if is_quantised(key):
@@ -135,7 +135,6 @@ def tasks(device: Device, model: Workload | None, lens: tuple[int, ...]) -> Iter
             raise ValueError(f"Triton cannot serve {workloads[0]}: {'; '.join(reasons)}")
         key = tuning_key(spec)
         current = replace(find_row(device, OP, key).config, programs_per_unit=2)
-        jobs = {
-            x: attention_job(workloads[0], config=x) for x in [*candidates(device, key), current]
-        }
+        configs = [*candidates(device, key), current]
+        jobs = {x: attention_job(workloads[0], config=x) for x in configs}
         yield TuningTask(OP, key, jobs, functools.partial(SplitKTuner, workloads))

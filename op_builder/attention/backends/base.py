@@ -24,21 +24,21 @@ SHARED_FEATURES = frozenset(
 
 @dataclass(frozen=True)
 class Plan:
-    """How a call is served. It is made without reading any tensor's values."""
+    """How an attention call runs. Planning never reads a tensor's values."""
 
     backend: str
     _run: Callable[[AttentionCall], Result] = field(repr=False, compare=False)
     rejected: Mapping[str, Sequence[str]] = field(default_factory=dict)
-    """Why each of the other backends does not serve it."""
+    """Why each of the other backends does not serve the call."""
     tiles: Config | None = None
     table_row: Row | None = None
     scratch_bytes: int = 0
     notes: Sequence[str] = ()
     _takes_only_addresses: bool = field(default=False, repr=False, compare=False)
-    """Whether `_run` asks nothing else of q, k and v."""
+    """Whether `_run` reads only the addresses of q, k and v, and not their shapes or strides."""
     _grow: Callable[..., Plan | None] | None = field(default=None, repr=False, compare=False)
-    """Adapts a plan to more or fewer keys, if it can. It takes the plan, their number, the strides
-    of k and of v, and the shape and strides of any bias."""
+    """Adapts the plan to another number of keys, or returns None. The arguments are the plan, the
+    number of keys, k's strides, v's strides, and the bias's (shape, strides) or None."""
 
     def __str__(self) -> str:
         lines = [("backend", self.backend)]
@@ -52,22 +52,22 @@ class Plan:
 class Backend(abc.ABC):
     name: str
     features: Collection[str]
-    """A call that uses any other is refused, so that nothing is ever ignored."""
+    """The supported features. A call that uses any other is refused, so no option is ignored."""
 
     def limits(self, spec: AttentionSpec) -> list[str]:
-        """Why the call cannot be served on any device. `torch.compile` traces this."""
+        """Why the call cannot be served on any device. `torch.compile` traces this method."""
         return [f"does not support {name}" for name in spec.features if name not in self.features]
 
     def why_not(self, spec: AttentionSpec, device: Device) -> list[str]:
         return unavailable(self.name, device) or self.limits(spec)
 
     def why_slower(self, call: AttentionCall, spec: AttentionSpec, device: Device) -> list[str]:
-        """Why a later backend should serve a call that this one could. That is no fall-back."""
+        """Why a later backend is faster for this call. Yielding to it is not a fall-back."""
         return []
 
     @abc.abstractmethod
     def plan(self, call: AttentionCall, spec: AttentionSpec, device: Device) -> Plan:
-        """Raises BackendError for what only trying could show."""
+        """Raises BackendError for a failure that only an attempt reveals, such as a build error."""
 
 
 def length_faults(spec: AttentionSpec) -> list[str]:

@@ -1,6 +1,4 @@
-"""The FlashAttention kernels' half of the Triton backend: prefill, derivatives and dropout."""
-
-from __future__ import annotations
+"""Plans a call for the FlashAttention kernels: prefill, derivatives and dropout."""
 
 import functools
 
@@ -18,14 +16,14 @@ from .base import Plan
 from .flash_run import FORWARD, JVP, MAX_HEAD_DIM
 
 FEATURES = (GRADIENTS, TANGENTS, "dropout_p")
-"""Those that split-K lacks."""
+"""The features that the FlashAttention kernels have and split-K lacks."""
 
 MOST_DECODE_ROWS = 64
 _USUAL_ROWS = 128
 
 
 def why_not(spec: AttentionSpec) -> list[str]:
-    """Beyond what the Triton backend refuses of any call."""
+    """The FlashAttention kernels' limits, beyond those of the whole Triton backend."""
     needs = " or ".join(name for name in FEATURES if spec.uses(name))
     limits = {
         f"head sizes over {MAX_HEAD_DIM}": max(spec.head_dim, spec.value_dim) > MAX_HEAD_DIM,
@@ -33,18 +31,14 @@ def why_not(spec: AttentionSpec) -> list[str]:
         QUANTIZED: spec.uses(QUANTIZED) and bool(needs),
     }
     reasons = [f"does not support {needs} with {name}" for name, is_hit in limits.items() if is_hit]
-    # Dropout too, or a checkpoint's second pass, which has gradients, would draw another mask.
-    if spec.uses("block_table"):
-        reasons += [
-            f"does not support {x} with block_table"
-            for x in (GRADIENTS, "dropout_p")
-            if spec.uses(x)
-        ]
-    return reasons
+    # Paged dropout is refused too: a checkpoint's second pass needs gradients, so it would fall
+    # back and draw a different mask.
+    paged = [x for x in (GRADIENTS, "dropout_p") if spec.uses(x) and spec.uses("block_table")]
+    return reasons + [f"does not support {x} with block_table" for x in paged]
 
 
 def is_prefill(spec: AttentionSpec, device: Device) -> bool:
-    """Whether the tiles of queries are large, and enough to fill the card with no splitting."""
+    """Whether the query tiles are large, and numerous enough to fill the GPU without split-K."""
     if wanted_rows(spec) <= MOST_DECODE_ROWS or why_not(spec):
         return False
     if spec.uses("batch_invariant"):  # The choice must not depend on the batch.
@@ -55,11 +49,10 @@ def is_prefill(spec: AttentionSpec, device: Device) -> bool:
 
 
 def plan(call: AttentionCall, spec: AttentionSpec, device: Device) -> Plan:
-    if spec.uses(TANGENTS):  # The kernel depends on which tangents come, and compiles when they do.
+    notes = ["FlashAttention"]
+    if spec.uses(TANGENTS):  # Compiled at launch, once it is known which inputs have tangents.
         row = flash_run.row_of(JVP, spec, device)
-        return Plan(
-            "triton", flash_autograd.attend_duals, {}, row.config, row, 0, ["FlashAttention"]
-        )
+        return Plan("triton", flash_autograd.attend_duals, {}, row.config, row, 0, notes)
 
     row, meta = flash_run.row_of(FORWARD, spec, device), torch.device("meta")
     out, lse = flash_run.new_results(call, meta)
@@ -79,5 +72,5 @@ def plan(call: AttentionCall, spec: AttentionSpec, device: Device) -> Plan:
         return out, lse if call.return_lse else None
 
     train = functools.partial(flash_autograd.attend_eagerly, forward)
-    notes = ["FlashAttention", *triton_support.adaptation(launch.config, row)]
+    notes += triton_support.adaptation(launch.config, row)
     return Plan("triton", train if spec.uses(GRADIENTS) else run, {}, launch.config, row, 0, notes)

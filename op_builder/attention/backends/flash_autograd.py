@@ -1,7 +1,7 @@
 """FlashAttention's derivatives, for autograd, forward-mode AD and the tracers.
 
-Where `torch.compile` or `torch.func.linearize` must see a launch, it is inside a custom op. That is
-slow on the host, and drops tangents silently, so they are taken off the inputs here.
+`torch.compile` and `torch.func.linearize` see a launch only inside a custom op. A custom op is slow
+on the host and silently drops tangents, so eager calls bypass it and tangents become arguments.
 """
 
 import functools
@@ -22,7 +22,7 @@ _DIFFERENTIABLE = tuple(INPUTS.index(name) for name in ("q", "k", "v", "bias", "
 
 
 def new_seed(call: AttentionCall) -> Tensor | None:
-    """Drawn on the device from torch's generator: with no sync, and anew at each replay."""
+    """The dropout seed. Drawing it on the device avoids a sync, and renews it at a graph replay."""
     return torch.randint(1 << 62, (), device=call.q.device) if call.dropout_p else None
 
 
@@ -41,7 +41,7 @@ def attend_eagerly(forward: Callable[..., tuple[Tensor, Tensor]], call: Attentio
 
 
 def attend_duals(call: AttentionCall) -> Result:
-    """For a call in which any of q, k and v may have a tangent."""
+    """Attention under forward-mode AD, where any of q, k and v may have a tangent."""
     (q, d_q), (k, d_k), (v, d_v) = (
         forward_ad.unpack_dual(x) if isinstance(x, Tensor) else (x, None)
         for x in (call.q, call.k, call.v)
@@ -66,20 +66,19 @@ def _forward_shapes(seed: Tensor | None, *flat: Any) -> tuple[Tensor, Tensor]:
     return flash_run.new_results(unflatten(flat))
 
 
-@torch.library.custom_op(
-    "accel::flash_jvp",
-    mutates_args=(),
-    schema=f"(Tensor? d_q, Tensor? d_k, Tensor? d_v, Tensor? seed, {SCHEMA}) "
-    "-> (Tensor, Tensor, Tensor, Tensor)",
-)
-def _jvp(*arguments: Any) -> tuple[Tensor, ...]:
-    return _launch_jvp(*arguments)
-
-
 def _launch_jvp(d_q: Any, d_k: Any, d_v: Any, seed: Any, *flat: Any) -> tuple[Tensor, ...]:
     call = unflatten(flat)
     tangents = [x if x is None else x.to(call.q.dtype) for x in (d_q, d_k, d_v)]
     return flash_run.jvp(call, seed, tangents)
+
+
+_jvp = torch.library.custom_op(
+    "accel::flash_jvp",
+    _launch_jvp,
+    mutates_args=(),
+    schema=f"(Tensor? d_q, Tensor? d_k, Tensor? d_v, Tensor? seed, {SCHEMA}) "
+    "-> (Tensor, Tensor, Tensor, Tensor)",
+)
 
 
 @_jvp.register_fake
@@ -87,22 +86,20 @@ def _jvp_shapes(d_q: Any, d_k: Any, d_v: Any, seed: Any, *flat: Any) -> tuple[Te
     return *_forward_shapes(seed, *flat), *_forward_shapes(seed, *flat)
 
 
-@torch.library.custom_op(
+def _launch_backward(*arguments: Any) -> tuple[Tensor, ...]:
+    out, lse, d_out, d_lse, wants_bias, seed, *flat = arguments
+    call = unflatten(flat)
+    gradients = flash_run.backward(call, seed, (out, lse), d_out, d_lse, wants_bias=wants_bias)
+    return tuple(out.new_empty(0) if x is None else x for x in gradients)
+
+
+_backward = torch.library.custom_op(
     "accel::flash_backward",
+    _launch_backward,
     mutates_args=(),
     schema="(Tensor out, Tensor lse, Tensor d_out, Tensor? d_lse, bool wants_bias, Tensor? seed, "
     f"{SCHEMA}) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
 )
-def _backward(*arguments: Any) -> tuple[Tensor, ...]:
-    return _launch_backward(*arguments)
-
-
-def _launch_backward(*arguments: Any) -> tuple[Tensor, ...]:
-    out, lse, d_out, d_lse, wants_bias, seed, *flat = arguments
-    gradients = flash_run.backward(
-        unflatten(flat), seed, (out, lse), d_out, d_lse, wants_bias=wants_bias
-    )
-    return tuple(out.new_empty(0) if x is None else x for x in gradients)
 
 
 @_backward.register_fake
@@ -122,14 +119,14 @@ def _refuse_second_derivative(ctx: Any, *gradients: Tensor) -> Any:
 
 
 def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
-    """`inputs` are the seed and the call."""
+    """`inputs` are the seed, then the flattened call."""
     ctx.set_materialize_grads(False)
     ctx.save_for_backward(*output[:2], *inputs[: 1 + len(INPUTS)])
     ctx.options, ctx.has_tangents = inputs[1 + len(INPUTS) :], len(output) > 2
 
 
 def _gradients(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Tensor | None, ...]:
-    """For the seed and the call."""
+    """One gradient, or None, for the seed and for each argument of the flattened call."""
     out, lse, seed, *tensors = ctx.saved_tensors
     wanted = ctx.needs_input_grad[-len(INPUTS) - len(ctx.options) :]
     d_out = torch.zeros_like(out) if d_out is None else d_out
@@ -140,7 +137,7 @@ def _gradients(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Te
     wants_bias = wanted[INPUTS.index("bias")]
     backward = _launch_backward if are_plain((d_out, d_lse)) else _backward
     found = backward(out, lse, d_out, d_lse, wants_bias, seed, *tensors, *ctx.options)
-    if has_tangents:  # Those of the gradients are second derivatives, and must not pass for zero.
+    if has_tangents:  # A gradient's tangent, a second derivative, is not computed: NaN, not 0.
         found = tuple(forward_ad.make_dual(x, torch.full_like(x, torch.nan)) for x in found)
     by_position = dict(zip(_DIFFERENTIABLE, found, strict=True))
     return None, *(by_position.get(i) if is_wanted else None for i, is_wanted in enumerate(wanted))
@@ -163,7 +160,7 @@ class _Eager(torch.autograd.Function):
 
 
 class _Dual(torch.autograd.Function):
-    """Unlike a custom op's own autograd, this can be applied under `torch.func.jvp`."""
+    """Attention with explicit tangents. Unlike a custom op, it works under `torch.func.jvp`."""
 
     @staticmethod
     def forward(d_q: Any, d_k: Any, d_v: Any, seed: Tensor | None, *flat: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -53,12 +54,8 @@ def fitted(
     from accel.kernels.flash.launch import Flash
 
     device = triton_support.scheduled_as(device)
-    return triton_support.fitted(
-        lambda config: Flash(name, call, spec, extras, device, config),
-        config,
-        device,
-        call.q.device,
-    )
+    lower = functools.partial(Flash, name, call, spec, extras, device)
+    return triton_support.fitted(lower, config, device, call.q.device)
 
 
 def launch(name: str, call: AttentionCall, extras: Extras) -> None:
@@ -106,7 +103,7 @@ def jvp(
 
 
 def new_gradients(call: AttentionCall) -> list[Tensor]:
-    """For q, k and v. The kernel writes only the keys that lie in some query's window."""
+    """Allocates dQ, dK and dV. dK and dV are zeroed if a key may lie outside every window."""
     is_whole = call.options.keys().isdisjoint((*RAGGED_FEATURES, "window", "align"))
     make = torch.empty_like if is_whole and call.q.numel() else torch.zeros_like
     return [torch.empty_like(call.q), *(make(data_of(x)) for x in (call.k, call.v))]
@@ -121,13 +118,13 @@ def backward(
     *,
     wants_bias: bool,
 ) -> list[Any]:
-    """The gradients of q, k, v, the bias and the sinks. One that is not formed is None."""
+    """The gradients of q, k, v, the bias and the sinks. The last two are None if not computed."""
     (out, lse), (d_q, d_k, d_v) = map(packed, results), new_gradients(call)
     *outer, queries, heads, _ = call.q.shape
     kv_heads = d_k.shape[-2]
     row_terms = lse.new_empty((*outer, kv_heads, queries, heads // kv_heads, 2))
     d_out = d_out.to(call.q.dtype)
-    if d_out.stride(-1) != 1:  # As after sum(). A copy costs less than narrow loads in every tile.
+    if d_out.stride(-1) != 1:  # sum() gives stride 0. A copy beats narrow loads in every tile.
         d_out = d_out.contiguous()
     d_bias = _new_bias_gradient(call) if wants_bias else None
 
@@ -147,7 +144,7 @@ def backward(
 
 
 def _new_bias_gradient(call: AttentionCall) -> Tensor:
-    """The kernel adds to it atomically, which has a fixed order only if nothing is broadcast."""
+    """Zeros for the kernel's atomic adds, which are deterministic only with no broadcast axis."""
     assert call.bias is not None
     shape: Sequence[int] = call.bias.shape
     if torch.are_deterministic_algorithms_enabled():

@@ -1,4 +1,4 @@
-"""Plain dense attention as one call of torch's SDPA, and when that is the fastest way."""
+"""Runs plain dense attention as a single SDPA or cuDNN call, where that is fastest."""
 
 import functools
 from collections.abc import Hashable
@@ -16,8 +16,8 @@ from accel.kernels.fallback.sdpa import has_rows, is_aligned
 from . import flash_run
 from .base import Plan
 
-# cuDNN takes tens of milliseconds to plan each new shape. A model with more than these has
-# lengths that vary, and would pay that at every step.
+# cuDNN takes tens of milliseconds to plan each new shape. A model with more shapes than this
+# limit has varying lengths, and would pay that cost at every step.
 MOST_CUDNN_SHAPES = 16
 _FEWEST_QUERIES = 128
 
@@ -55,13 +55,13 @@ def cudnn_can_serve(call: AttentionCall) -> bool:
     if not capabilities(describe(call.q.device)).has_cudnn:
         return False
     q, k, v = _heads_first(call)
-    describe_call: Any = torch.backends.cuda.SDPAParams  # Its stub has no arguments.
+    describe_call: Any = torch.backends.cuda.SDPAParams  # The type stub omits the arguments.
     params = describe_call(q, k, v, None, 0.0, call.causal, q.shape[1] != k.shape[1])
     return torch.backends.cuda.can_use_cudnn_attention(params)
 
 
 def takes_cudnn(call: AttentionCall, spec: AttentionSpec, device: Device) -> bool:
-    """Whether the table says that cuDNN is faster, and it will take the call."""
+    """Whether the tuning table prefers cuDNN, and cuDNN can serve the call."""
     if not capabilities(device).has_cudnn or spec.dtype.itemsize != 2 or not _is_plain(call, spec):
         return False
     if not flash_run.row_of(flash_run.FORWARD, spec, device).config.has("cudnn"):
@@ -92,7 +92,7 @@ def _attend_step(
 ) -> Result:
     """The heads that share a KV head become its queries, so the cache is read once."""
     q, k, v = call.q, cast(Tensor, call.k), cast(Tensor, call.v)
-    fused = torch._scaled_dot_product_flash_attention_for_cpu  # Autocast leaves this one alone.
+    fused = torch._scaled_dot_product_flash_attention_for_cpu  # Autocast ignores this op.
     out = fused(q.view(folded), k.transpose(1, 2), v.transpose(1, 2), scale=scale)[0]
     return out.contiguous().view(out_shape), None
 
@@ -100,7 +100,7 @@ def _attend_step(
 def attend(call: AttentionCall, spec: AttentionSpec, cudnn: bool) -> Result:
     q, k, v = _heads_first(call)
     if cudnn and torch.backends.cuda.cudnn_sdp_enabled():
-        # sdpa_kernel would switch the backends of every thread.
+        # Call the op directly: sdpa_kernel() would switch backends for every thread.
         fused, wants_lse = torch.ops.aten._scaled_dot_product_cudnn_attention, spec.uses(GRADIENTS)
         out = fused(q, k, v, None, wants_lse, 0.0, call.causal, scale=spec.scale)[0]
     else:

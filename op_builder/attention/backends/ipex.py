@@ -1,7 +1,5 @@
 """intel-extension-for-pytorch as an attention backend."""
 
-from __future__ import annotations
-
 import dataclasses
 
 import torch
@@ -17,7 +15,7 @@ from .sdpa import SdpaBackend
 
 
 class IpexBackend(SdpaBackend):
-    """On an XPU, IPEX serves torch's own SDPA. On a CPU, its kernels have their own names."""
+    """On an XPU, IPEX replaces the kernels behind SDPA. On a CPU, its ops are called by name."""
 
     name = "ipex"
     features = SHARED_FEATURES

@@ -1,4 +1,4 @@
-"""The fall-backs that need nothing but torch."""
+"""The "sdpa" and "reference" backends: the fall-backs that need only torch."""
 
 import functools
 
@@ -18,27 +18,18 @@ from . import fused_sdpa
 from .base import SHARED_FEATURES, Backend, Plan
 
 _FORWARD_MODE = {TANGENTS, TERM_TANGENTS, TRANSFORMS}
-
-
-def can_read_values(spec: AttentionSpec, device: Device) -> bool:
-    """Whether a call's lengths can be looked at for free."""
-    return device.vendor == "cpu" and not spec.uses(TANGENTS, TRANSFORMS, SUBCLASSES)
+_TORCH_FEATURES = {"dropout_p", "out_dtype", GRADIENTS, SLOPE_GRADIENTS, SUBCLASSES}
 
 
 def _knows_lengths(spec: AttentionSpec, device: Device) -> bool:
-    return can_read_values(spec, device) or not spec.uses(*RAGGED_FEATURES)
+    """Whether the host can learn every sequence's length without a sync."""
+    can_read_values = device.vendor == "cpu" and not spec.uses(TANGENTS, TRANSFORMS, SUBCLASSES)
+    return can_read_values or not spec.uses(*RAGGED_FEATURES)
 
 
 class ReferenceBackend(Backend):
     name = "reference"
-    features = SHARED_FEATURES | {
-        "dropout_p",
-        "out_dtype",
-        GRADIENTS,
-        SLOPE_GRADIENTS,
-        SUBCLASSES,
-        *_FORWARD_MODE,
-    }
+    features = SHARED_FEATURES | _TORCH_FEATURES | _FORWARD_MODE
 
     def why_not(self, spec: AttentionSpec, device: Device) -> list[str]:
         reasons = super().why_not(spec, device)

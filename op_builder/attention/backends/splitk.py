@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from accel.kernels.splitk.launch import Run, SplitK
 
 OP = "splitk_attn"
-_MAX_HEAD_DIM = MAX_BLOCK + 64  # A block and a tail.
+_MAX_HEAD_DIM = MAX_BLOCK + 64  # One full block plus a 64-wide tail: MLA's 576.
 
 
 def tuning_key(spec: AttentionSpec) -> TuningKey:
@@ -70,7 +70,7 @@ def _split_plan(launch: SplitK, row: Row) -> Plan:
         run = bind(keys, *layouts)
         return run and changed(plan, _run=run, scratch_bytes=scratch, notes=notes)
 
-    # With more rows, the number of keys has a say in which kernel runs.
+    # With more query rows, the number of keys decides between split-K and FlashAttention.
     can_grow = launch.can_grow and wanted_rows(launch.spec) <= flash.MOST_DECODE_ROWS
     return Plan(
         "triton", launch.bind(), {}, launch.config, row, 4 * launch.scratch_floats,
@@ -81,9 +81,8 @@ def _split_plan(launch: SplitK, row: Row) -> Plan:
 
 
 def _notes(launch: SplitK, row: Row) -> list[str]:
-    notes = [
-        f"split-K, with {launch.grid.workers} workers for each of {launch.spec.kv_heads} KV heads"
-    ]
+    workers, heads = launch.grid.workers, launch.spec.kv_heads
+    notes = [f"split-K, with {workers} workers for each of {heads} KV heads"]
     if launch.variant.v_in_k:
         notes.append("V is the start of K, and is read with it")
     return [*notes, *triton_support.adaptation(launch.config, row)]

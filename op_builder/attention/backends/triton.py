@@ -21,7 +21,7 @@ class TritonBackend(Backend):
         return reasons + (flash.why_not(spec) if spec.uses(*flash.FEATURES) else [])
 
     def why_not(self, spec: AttentionSpec, device: Device) -> list[str]:
-        # Lengths are not among the limits, as comparing them would tie a traced graph to them.
+        # Lengths stay out of `limits`: comparing them would add guards to a traced graph.
         return super().why_not(spec, device) + length_faults(spec)
 
     def why_slower(self, call: AttentionCall, spec: AttentionSpec, device: Device) -> list[str]:
@@ -30,7 +30,5 @@ class TritonBackend(Backend):
 
     def plan(self, call: AttentionCall, spec: AttentionSpec, device: Device) -> Plan:
         device = triton_support.scheduled_as(device)
-        if _takes_flash(spec, device):
-            return flash.plan(call, spec, device)
-
-        return splitk.plan(call, spec, device)
+        plan = flash.plan if _takes_flash(spec, device) else splitk.plan
+        return plan(call, spec, device)
