@@ -64,6 +64,9 @@ INPUTS = (*TENSOR_NAMES, "k_scales", "v_scales")
 RANKS = {"block_table": 2, "bias": 4, "draft_mask": 3, "alibi_slopes": 2}
 """The rank at which a kernel sees each optional tensor. Unlisted tensors have rank 1."""
 _DEFAULTS = tuple(AttentionCall._field_defaults.items())
+SCORE_TERMS = ("softcap", "alibi_slopes", "bias")
+TENSOR_MASKS = ("bias", "draft_mask")
+"""The options that can hide any key. The others hide keys by position alone."""
 RAGGED_FEATURES = ("kv_lens", "kv_starts", "cu_seqlens_q", "cu_seqlens_k")
 QUANTIZED = "quantised caches"
 

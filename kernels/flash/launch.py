@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from accel._calls.attention import RANKS, AttentionCall, AttentionSpec
+from accel._calls.attention import RANKS, SCORE_TERMS, TENSOR_MASKS, AttentionCall, AttentionSpec
 from accel._platform.device import Device
 from accel._tuning.config import WHOLE_HEAD, Config
 from ..attention import lowering
@@ -59,12 +59,11 @@ class Flash:
         vectors: dict[str, Any] = {
             f"{x}_vector": given[x].vector if x in given else 1 for x in _HEAD_DERIVATIVES
         }
-        changes_scores = spec.uses("softcap", "alibi_slopes", "bias")
         may_describe = CAN_LEND_SCRATCH and config.has("descriptors") and is_plain
         variant = FlashVariant(
             **vars(tiles) | vectors,
-            has_inner=not spec.uses("bias", "draft_mask"),
-            defers_scale=is_plain and spec.scale > 0 and not changes_scores,
+            has_inner=not spec.uses(*TENSOR_MASKS),
+            defers_scale=is_plain and spec.scale > 0 and not spec.uses(*SCORE_TERMS),
             descriptors=may_describe and _can_describe(name, spec, layouts, rows),
         )
 
