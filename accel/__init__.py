@@ -6,6 +6,7 @@ from accel._accelerators.lookup import get_accelerator
 from accel._api.attention import attention, explain, merge
 from accel._api.kv_cache import append_kv, empty_kv, quantize_kv
 from accel._api.matmul import MXLinear, quantize_mx, scaled_matmul
+from accel._calls.prefixes import find_prefixes
 from accel._platform.device import Device
 from accel._quant.kv import QuantizedKV
 from accel._quant.mx import QuantizedMX
@@ -41,6 +42,7 @@ __all__ = [
     "distributed",
     "empty_kv",
     "explain",
+    "find_prefixes",
     "get_accelerator",
     "merge",
     "quantize_kv",

@@ -8,7 +8,9 @@ for variable in [name for name in os.environ if name.startswith(("ACCEL_", "DS_"
     del os.environ[variable]
 os.environ["ACCEL_TUNING_DIR"] = os.path.join(os.path.dirname(__file__), "no-user-tables")
 
+from accel._platform.device import capabilities, describe  # noqa: E402
 from accel.op_builder.attention.dispatch import ATTENTION  # noqa: E402
+from accel.op_builder.common import triton_support  # noqa: E402
 from accel.op_builder.common.plan_cache import PlanCache  # noqa: E402
 from tests.support.harness import BACKENDS, DEVICE, Harness  # noqa: E402
 
@@ -24,6 +26,7 @@ def pytest_collection_modifyitems(config, items):
     runnable = {
         "gpu": gpus > 0,
         "graphs": DEVICE.type == "cuda",
+        "hopper": capabilities(describe(DEVICE)).has_wgmma and triton_support.version() >= (3, 6),
         "two_gpus": gpus > 1,
         "cpu_only": gpus == 0,
         "ipex": "ipex" in BACKENDS,

@@ -20,7 +20,7 @@ LAYERS = """
     kernels.common kernels.runtime kernels.fallback
     kernels.quant
     kernels.attention kernels.append kernels.matmul
-    kernels.splitk kernels.flash
+    kernels.splitk kernels.flash kernels.hopper
     op_builder.common
     op_builder.builder op_builder.attention.backends
     op_builder.registry op_builder.attention op_builder.kv_cache

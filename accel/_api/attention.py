@@ -52,6 +52,7 @@ def attention(q: Tensor, k: Cache, v: Cache, **options: Any) -> Any:
             boolean with True for keep, and broadcasts to `[B, Hq, Sq, Sk]`.
         draft_mask: boolean `[B, Sq, Sq]`, True for keep, over each sequence's last Sq keys.
         sinks: `[Hq]` logits that join the softmax's denominator.
+        prefixes: from `find_prefixes`. Each shared prefix is then read once; values are the same.
         dropout_p: the mask is drawn from torch's generator.
         return_lse: also returns the natural-log LSE, `[B, Hq, Sq]` (packed: `[Hq, total]`).
         out_dtype: defaults to q's. fp32 keeps partial results unrounded for `merge`.

@@ -32,6 +32,7 @@ class AttentionCall(NamedTuple):
     draft_mask: Tensor | None = None
     alibi_slopes: Tensor | None = None
     sinks: Tensor | None = None
+    prefixes: Tensor | None = None
     scale: float | None = None
     causal: bool = False
     window: Window | None = None
@@ -61,7 +62,7 @@ SCALAR_TYPES = dict(list(get_type_hints(AttentionCall).items())[TENSOR_COUNT:])
 OPTION_TENSORS = TENSOR_NAMES[3:]
 INPUTS = (*TENSOR_NAMES, "k_scales", "v_scales")
 """The names of the tensors that `tensors_of` returns, in order."""
-RANKS = {"block_table": 2, "bias": 4, "draft_mask": 3, "alibi_slopes": 2}
+RANKS = {"block_table": 2, "bias": 4, "draft_mask": 3, "alibi_slopes": 2, "prefixes": 2}
 """The rank at which a kernel sees each optional tensor. Unlisted tensors have rank 1."""
 _DEFAULTS = tuple(AttentionCall._field_defaults.items())
 SCORE_TERMS = ("softcap", "alibi_slopes", "bias")
@@ -105,6 +106,7 @@ class Options(TypedDict, total=False):
     draft_mask: Tensor | None
     alibi_slopes: Tensor | None
     sinks: Tensor | None
+    prefixes: Tensor | None
     scale: float | None
     causal: bool
     window: Window | None

@@ -13,11 +13,12 @@ from torch import Tensor
 from accel._common.torch_state import SUBCLASSES, context_needs, is_watched, transforms_active
 from .append import AppendCall, batch_of, capacity_of
 from .attention import AttentionCall, AttentionSpec
+from .prefixes import check_prefixes
 
 Call = TypeVar("Call", AttentionCall, AppendCall)
 Indices = Sequence[Tensor | None]
 
-INDICES = ("kv_lens", "kv_starts", "block_table", "cu_seqlens_q", "cu_seqlens_k")
+INDICES = ("kv_lens", "kv_starts", "block_table", "cu_seqlens_q", "cu_seqlens_k", "prefixes")
 _APPEND_INDICES = ("kv_lens", "block_table", "cu_seqlens", "positions")
 
 
@@ -82,7 +83,7 @@ def _check_each(info: Any, axes: Any, kind: str, indices: Any, sizes: list[int])
 
 
 def _check_attention(indices: Indices, sizes: Sequence[int]) -> None:
-    kv_lens, kv_starts, table, q_offsets, k_offsets = indices
+    kv_lens, kv_starts, table, q_offsets, k_offsets, prefixes = indices
     batch, queries, slots, max_queries, max_keys, pages, page_size = sizes
     if q_offsets is not None:
         _packed_lengths("_q", q_offsets, queries, max_queries)
@@ -93,6 +94,8 @@ def _check_attention(indices: Indices, sizes: Sequence[int]) -> None:
     room = [size - start for size, start in zip(room, starts, strict=True)]
     lengths = _check_range("kv_lens", kv_lens, room) or room
     _check_pages(table, starts, lengths, pages, page_size)
+    if prefixes is not None and table is not None:
+        check_prefixes(prefixes, table)
 
 
 def _check_append(indices: Indices, sizes: Sequence[int]) -> None:
@@ -105,7 +108,7 @@ def _check_append(indices: Indices, sizes: Sequence[int]) -> None:
         _check_room(f"kv_lens[{b}]", first, count, capacity, slot_limit)
     _check_pages(table, starts, counts, pages, page_size)
     if positions is not None:
-        given = positions.flatten()[: sum(counts)]
+        given = positions.flatten()[0 if offsets is None else int(offsets[0]) :][: sum(counts)]
         for position in given[torch.logical_or(given < 0, given >= rotary_len)][:1].tolist():
             raise ValueError(f"positions: expected 0 to {rotary_len - 1}, got {position}")
 
@@ -145,10 +148,10 @@ def _check_range(name: str, tensor: Tensor | None, limits: Sequence[int]) -> lis
 def _packed_lengths(side: str, tensor: Tensor, total: int, longest: int) -> list[int]:
     offsets = tensor.tolist()
     lengths = [end - start for start, end in pairwise(offsets)]
-    if offsets[0] != 0 or offsets[-1] > total or min(lengths, default=0) < 0:
+    if offsets[0] < 0 or offsets[-1] > total or min(lengths, default=0) < 0:
         shown = offsets if len(offsets) <= 16 else f"{offsets[:8]} ... {offsets[-8:]}"
         raise ValueError(
-            f"cu_seqlens{side}: expected offsets that rise from 0 to at most {total}, got {shown}"
+            f"cu_seqlens{side}: expected offsets that rise within 0 to {total}, got {shown}"
         )
     if max(lengths, default=0) > longest:
         raise ValueError(f"max_seqlen{side}: expected at least {max(lengths)}, got {longest}")

@@ -32,6 +32,7 @@ from .attention import (
     options_of,
     tensors_of,
 )
+from .prefixes import COLUMNS
 
 _WIDEST_WINDOW = 1 << 40  # Wider than any cache, and far from overflowing int64.
 _LARGEST_FP32 = 3e38
@@ -176,6 +177,13 @@ def _key_layout(call: AttentionCall, batch: int) -> tuple[int, int]:
     for name, tensor in (("kv_lens", call.kv_lens), ("kv_starts", call.kv_starts)):
         if tensor is not None:
             check_shape(name, tensor, ("batch", batch))
+
+    if call.prefixes is not None:
+        if table is None:
+            raise ValueError(
+                "prefixes: expected None without block_table, as only pages are shared"
+            )
+        check_shape("prefixes", call.prefixes, ("batch", batch), ("columns", COLUMNS))
 
     if table is None:
         return k.shape[-3], 0

@@ -44,6 +44,7 @@ class Nvidia(Vendor):
             has_cudnn=sm > 0,
             has_async_copy=True,
             has_tma=sm >= 90,
+            has_wgmma=sm == 90,
             keeps_subnormals=True,
             scaled_mma=("ptx", r"mma\.sync\S*block_scale") if sm == 120 else None,
             likely_options=((("launch_pdl", True),) * (sm >= 90) + (("prefetch", True),),),

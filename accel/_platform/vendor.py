@@ -26,6 +26,8 @@ class Capabilities(NamedTuple):
     has_async_copy: bool = False
     """Whether Triton's pipeline loads tiles ahead into shared memory without using registers."""
     has_tma: bool = False
+    has_wgmma: bool = False
+    """Whether the architecture has Hopper's warp-group matrix instructions."""
     keeps_subnormals: bool = False
     """Whether the matrix units are known to keep subnormal fp16 operands."""
     scaled_mma: tuple[str, str] | None = None

@@ -9,9 +9,12 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from accel._calls.prefixes import FIRST, MEMBERS, ORDER, PAGES
 from ..common.memory import Place, head_starts, load_heads, offset
 from .arguments import Args
 from .softmax import State, fold_sink, normalise
+
+_PAGES, _MEMBERS, _FIRST, _ORDER = map(tl.constexpr, (PAGES, MEMBERS, FIRST, ORDER))
 
 
 class SeqInfo(NamedTuple):
@@ -24,6 +27,8 @@ class SeqInfo(NamedTuple):
     k_len: Any
     diagonal: Any
     """The position of the first query among the keys."""
+    shared: Any
+    """The leading keys that another launch has attended to, as a shared prefix."""
 
 
 class Rows(NamedTuple):
@@ -43,18 +48,22 @@ def _clamp(value: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
 def _seq_range(
     offsets: tl.tensor, stride: tl.tuple, b: tl.tensor, batch: tl.tensor, total: tl.tensor
 ) -> Any:
-    """Packed sequence `b`'s start and length. `b == batch` is the tokens after the last offset."""
-    start = tl.load(offsets + offset(b, stride[0]), (b > 0) & (b <= batch), other=0)
-    start = _clamp(start, 0, total)
-    end = tl.load(offsets + offset(b + 1, stride[0]), b < batch, other=0)
+    """Packed sequence `b`'s start and length.
+
+    Tokens in no sequence form two more: `batch` follows the last offset, and `batch + 1` precedes
+    the first.
+    """
+    start = _clamp(tl.load(offsets + offset(b, stride[0]), b <= batch, other=0), 0, total)
+    is_leading = b == batch + 1
+    following = offsets + offset(tl.where(is_leading, 0, b + 1), stride[0])
+    end = tl.load(following, (b < batch) | is_leading, other=0)
     return start, _clamp(tl.where(b == batch, total, end), start, total) - start
 
 
 @triton.jit
-def load_sequence(args: Args, b: tl.tensor) -> SeqInfo:
-    """Loads the bounds of sequence `b`, a scalar or a vector. Sequence `batch` has no keys."""
+def _given_sequence(args: Args, b: tl.tensor) -> SeqInfo:
     ptr, stride, size, batch = args.ptr, args.stride, args.size, args.size.batch
-    zero, exists = tl.zeros_like(b), b < batch
+    zero, exists = b * 0, b < batch
 
     q_start, q_len = zero, tl.where(exists, size.queries, 0)
     if args.ptr.cu_seqlens_q is not None:
@@ -73,7 +82,53 @@ def load_sequence(args: Args, b: tl.tensor) -> SeqInfo:
         k_len = _clamp(given_len, 0, k_len)
 
     diagonal = (k_len - q_len) * args.term.bottom_right
-    return SeqInfo(b, q_start, q_len, row_start, k_start, k_len, diagonal)
+    return SeqInfo(b, q_start, q_len, row_start, k_start, k_len, diagonal, zero)
+
+
+@triton.jit
+def _prefix_entry(args: Args, b: tl.tensor, COLUMN: tl.constexpr, most: tl.tensor) -> tl.tensor:
+    stride = args.stride.prefixes
+    address = args.ptr.prefixes + offset(b, stride[0]) + offset(COLUMN, stride[1])
+    return _clamp(tl.load(address, b < args.size.batch, other=0), 0, most)
+
+
+@triton.jit
+def load_sequence(args: Args, b: tl.tensor, C: tl.constexpr) -> SeqInfo:
+    """The part of sequence `b` that this launch serves: see `Part`. `b` may be a vector."""
+    seq, term, zero = _given_sequence(args, b), args.term, b * 0
+    q_len, shared = seq.q_len, zero
+    if args.term.decode_queries is not None:
+        is_prefill = (q_len > term.decode_queries) & (seq.k_len // term.keys_per_query <= q_len)
+        q_len = tl.where(is_prefill == (term.serves_prefill != 0), q_len, 0)
+    if args.term.suffix_queries is not None:
+        keys = _prefix_entry(args, b, _PAGES, args.size.slots // C.page_size) * C.page_size
+        # Every query must see the whole prefix, which the prefix launch does not mask.
+        shared = tl.where((q_len <= term.suffix_queries) & (keys <= seq.k_len - q_len), keys, 0)
+    if args.term.prefix_queries is not None:
+        keys = _prefix_entry(args, b, _PAGES, args.size.slots // C.page_size) * C.page_size
+        q_len = _prefix_entry(args, b, _MEMBERS, args.size.batch) * term.prefix_queries
+        return SeqInfo(b, zero, q_len, zero, zero, keys, zero, zero)
+    else:
+        return SeqInfo(
+            b, seq.q_start, q_len, seq.row_start, seq.k_start, seq.k_len, seq.diagonal, shared
+        )
+
+
+@triton.jit
+def owners(args: Args, seq: SeqInfo, rows: Rows) -> Any:
+    """The sequence that each row belongs to, and the row's place in it.
+
+    That is `seq` itself, unless `seq` stands for all the sequences that share a prefix.
+    """
+    if args.term.prefix_queries is None:
+        return seq, rows
+    else:
+        last, each = args.size.batch - 1, args.term.prefix_queries
+        rank = _prefix_entry(args, seq.number, _FIRST, last) + rows.query // each
+        owner = _given_sequence(args, _prefix_entry(args, rank, _ORDER, last))
+        live = rows.live & (rows.query % each < owner.q_len)
+        # A row that is not live must still address some query.
+        return owner, Rows(tl.where(live, rows.query % each, -owner.q_start), rows.head, live)
 
 
 @triton.jit
@@ -115,7 +170,54 @@ def query_place(seq: SeqInfo, rows: Rows) -> Place:
 
 @triton.jit
 def query_offsets(args: Args, seq: SeqInfo, rows: Rows, C: tl.constexpr) -> tl.tensor:
-    return head_starts(args.stride.q, query_place(seq, rows), C.q_vector)
+    owner, own_rows = owners(args, seq, rows)
+    return head_starts(args.stride.q, query_place(owner, own_rows), C.q_vector)
+
+
+@triton.jit
+def page_of(
+    args: Args, seq: SeqInfo, slot: tl.tensor, mask: tl.tensor, C: tl.constexpr
+) -> tl.tensor:
+    """The page that holds the sequence's `slot`. Where `mask` is false, it is any valid page."""
+    stride = args.stride.block_table
+    table = args.ptr.block_table + offset(seq.number, stride[0])
+    page = tl.load(table + offset(slot.to(tl.uint32) // C.page_size, stride[1]), mask)
+    return _clamp(page, 0, args.size.pages - 1)
+
+
+@triton.jit
+def find_pages(args: Args, seq: SeqInfo, first: tl.tensor, end: tl.tensor, C: tl.constexpr) -> Any:
+    """The page of each run of the tile that starts at key `first`; or if unpaged, the sequence."""
+    if args.ptr.block_table is None:
+        return seq.number
+    else:
+        leader = tl.minimum(first + tl.arange(0, C.block_n // C.page_run) * C.page_run, end - 1)
+        return page_of(args, seq, seq.k_start + leader, None, C)
+
+
+@triton.jit
+def keys_in_pages(
+    seq: SeqInfo,
+    kv_head: tl.tensor,
+    pages: tl.tensor,
+    first: tl.tensor,
+    end: tl.tensor,
+    C: tl.constexpr,
+    MAY_END: tl.constexpr,
+) -> Place:
+    """Locates the tile that starts at the sequence's key `first`, given `find_pages`.
+
+    Keys from `end` on repeat the last key. Masking their scores is cheaper than a masked load.
+    """
+    keys = first + tl.arange(0, C.block_n)
+    slot = seq.row_start + seq.k_start + (tl.minimum(keys, end - 1) if MAY_END else keys)
+    slot = slot.to(tl.uint32)
+    if C.page_size:
+        slot %= C.page_size
+        if C.page_run > 1:
+            runs = tl.broadcast_to(pages[:, None], [C.block_n // C.page_run, C.page_run])
+            pages = tl.reshape(runs, [C.block_n])
+    return Place(pages, slot, kv_head)
 
 
 @triton.jit
@@ -128,22 +230,8 @@ def find_keys(
     C: tl.constexpr,
     MAY_END: tl.constexpr = True,
 ) -> Place:
-    """Locates the tile that starts at the sequence's key `first`.
-
-    Keys from `end` on repeat the last key. Masking their scores is cheaper than a masked load.
-    """
-    ptr, stride, start = args.ptr, args.stride, seq.row_start + seq.k_start
-    outer, keys = seq.number, first + tl.arange(0, C.block_n)
-    slot = (start + (tl.minimum(keys, end - 1) if MAY_END else keys)).to(tl.uint32)
-    if args.ptr.block_table is not None:
-        RUNS: tl.constexpr = C.block_n // C.page_run
-        leader = start + tl.minimum(first + tl.arange(0, RUNS) * C.page_run, end - 1)
-        table = ptr.block_table + offset(seq.number, stride.block_table[0])
-        page = tl.load(table + offset(leader.to(tl.uint32) // C.page_size, stride.block_table[1]))
-        outer, slot = _clamp(page, 0, args.size.pages - 1), slot % C.page_size
-        if C.page_run > 1:
-            outer = tl.reshape(tl.broadcast_to(outer[:, None], [RUNS, C.page_run]), [C.block_n])
-    return Place(outer, slot, kv_head)
+    pages = find_pages(args, seq, first, end, C)
+    return keys_in_pages(seq, kv_head, pages, first, end, C, MAY_END)
 
 
 @triton.jit
@@ -189,12 +277,13 @@ def with_sinks(args: Args, rows: Rows, state: State) -> State:
 
 @triton.jit
 def store_result(args: Args, seq: SeqInfo, rows: Rows, state: State, C: tl.constexpr) -> None:
+    owner, own_rows = owners(args, seq, rows)
     out, lse = normalise(with_sinks(args, rows, state))
     if C.v.has_shift and args.ptr.out.dtype.element_ty == tl.float16:
         # A quantisation scale that was rounded up could overflow the largest value to infinity.
         out = tl.where(out > 65504.0, 65504.0, tl.where(out < -65504.0, -65504.0, out))
     element = tl.arange(0, C.v.block)[None, :]
-    address = args.ptr.out + out_offsets(args, seq, rows, C)[:, None] + element
-    tl.store(address, out, rows.live[:, None] & (element < C.v.dim))
+    address = args.ptr.out + out_offsets(args, owner, own_rows, C)[:, None] + element
+    tl.store(address, out, own_rows.live[:, None] & (element < C.v.dim))
     if args.ptr.lse is not None:
-        tl.store(args.ptr.lse + lse_offsets(args, seq, rows, C), lse, rows.live)
+        tl.store(args.ptr.lse + lse_offsets(args, owner, own_rows, C), lse, own_rows.live)

@@ -5,8 +5,11 @@ the call does not have is None, which the kernel tests at compile time.
 """
 
 from collections import namedtuple
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
+
+from torch import Tensor
 
 from accel._calls.attention import INPUTS, SCALAR_TYPES, AttentionSpec
 from ..quant.storage import Storage
@@ -35,8 +38,28 @@ class Sizes(NamedTuple):
     """A bias is `max_queries` by `max_keys`. Both are at least 1."""
 
 
+class Part(NamedTuple):
+    """The part of a call that one launch serves. The defaults are the whole call."""
+
+    decode_queries: Any = None
+    keys_per_query: Any = None
+    """A sequence is *prefill* if q_len > decode_queries and k_len // keys_per_query <= q_len."""
+    serves_prefill: Any = None
+    """1 for the launch that serves only prefill sequences, and 0 for that of the others."""
+    prefix_queries: Any = None
+    """Set for the launch that reads shared prefixes. It serves each group as one sequence, which
+    has so many queries from each member."""
+    suffix_queries: Any = None
+    """The same number, set for the launch that skips those prefixes and merges their results."""
+
+
+WHOLE_CALL = Part()
+
+Extras = Mapping[str, Tensor | None]
+"""A launch's tensors other than the call's inputs, by name: results, derivatives and the seed."""
+
 FLOAT_TERMS = tuple(name for name, kind in SCALAR_TYPES.items() if kind == float | None)
-Terms: Any = named_tuple("Terms", (*FLOAT_TERMS, "left", "right", "bottom_right"))
+Terms: Any = named_tuple("Terms", (*FLOAT_TERMS, "left", "right", "bottom_right", *Part._fields))
 """The scalars that modify or mask a score. `left` and `right` are the sides of the window."""
 
 

@@ -15,7 +15,7 @@ from ..quant import storage
 from ..runtime.layout import element_layout
 from ..runtime.operands import Layouts
 from ..runtime.sizes import MAX_LENGTH
-from .arguments import FLOAT_TERMS, OPEN_WINDOW, Sizes, Terms, Tiles, row_copies
+from .arguments import FLOAT_TERMS, OPEN_WINDOW, Part, Sizes, Terms, Tiles, row_copies
 
 SIZE_TYPES = Sizes._make(["i32"] * len(Sizes._fields))
 
@@ -85,11 +85,12 @@ def sizes_of(spec: AttentionSpec) -> Sizes:
     )
 
 
-def terms_of(call: AttentionCall, spec: AttentionSpec) -> Terms:
+def terms_of(call: AttentionCall, spec: AttentionSpec, part: Part) -> Terms:
     window = (OPEN_WINDOW if s is None else min(s, OPEN_WINDOW) for s in (spec.left, spec.right))
     bottom_right = int(call.align == "bottom_right")
     given = {name: getattr(call, name) for name in FLOAT_TERMS} | {"scale": spec.scale}
-    return Terms(*(x if x is None else float(x) for x in given.values()), *window, bottom_right)
+    floats = (x if x is None else float(x) for x in given.values())
+    return Terms(*floats, *window, bottom_right, *part)
 
 
 def scalar_types(scalars: Any) -> Any:

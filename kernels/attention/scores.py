@@ -14,7 +14,7 @@ from .softmax import exp
 @triton.jit
 def visible_keys(args: Args, seq: SeqInfo, first_query: tl.tensor, last_query: tl.tensor) -> Any:
     """The keys [start, end) in the windows of a run of queries. The range may be empty."""
-    start = tl.maximum(seq.diagonal + first_query - args.term.left, 0)
+    start = tl.maximum(seq.diagonal + first_query - args.term.left, seq.shared)
     end = tl.minimum(seq.diagonal + last_query + args.term.right + 1, seq.k_len)
     return start, end
 
@@ -133,3 +133,10 @@ def masked_scores(
     if args.ptr.draft_mask is not None:
         scores = apply_draft_mask(args, seq, rows, keys, scores, KEYS_FIRST)
     return scores
+
+
+@triton.jit
+def tile_queries(seq: SeqInfo, q_tile: tl.tensor, C: tl.constexpr) -> Any:
+    """The first and the last query that have a row in a tile."""
+    last = (q_tile * C.rows + C.rows - 1) // C.group
+    return q_tile * C.rows // C.group, tl.minimum(last, seq.q_len - 1)

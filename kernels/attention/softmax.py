@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 
 LOG2_E = tl.constexpr(1.4426950408889634)
+_HUGE = tl.constexpr(2.0**24)
 
 
 class State(NamedTuple):
@@ -40,6 +41,40 @@ def update_max(old: tl.tensor, candidate: tl.tensor) -> Any:
 
 
 @triton.jit
+def _power_of_2_above(x: tl.tensor) -> tl.tensor:
+    return ((x.to(tl.int32, bitcast=True) + 0x7FFFFF) & 0x7F800000).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def base2_step(old_max: tl.tensor, products: tl.tensor, scale: tl.tensor) -> Any:
+    """A softmax step on `products * scale`, with one FMA and one exp2 for each weight.
+
+    Returns the new row max, the weights, and the factor that rescales the old sums. The row max is
+    in base 2, until `base_e_max`. `scale` must be positive.
+
+    The FMA does not round `product * gain`, but the row max is rounded, so the largest weight is
+    2^(rounding error). Beyond `_HUGE` that could overflow, so such rows round `gain` up to a power
+    of two, which makes the row max exact. Their scores are 2 or more apart in any case.
+    """
+    gain = tl.cast(scale, tl.float32) * LOG2_E
+    exact_gain, top = _power_of_2_above(gain), tl.max(products, 1)
+    row_max = tl.maximum(old_max, top * tl.where(tl.abs(top * gain) < _HUGE, gain, exact_gain))
+    safe_max = tl.where(row_max == float("-inf"), 0.0, row_max)
+    row_gain = tl.where(tl.abs(safe_max) < _HUGE, gain, exact_gain)
+    weights = tl.exp2(products * row_gain[:, None] - safe_max[:, None])
+    return row_max, weights, tl.exp2(old_max - safe_max)
+
+
+@triton.jit
+def base_e_max(row_max: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    """Converts `base2_step`'s row max for a `State`."""
+    scale = tl.cast(scale, tl.float32)
+    return row_max * tl.where(
+        tl.abs(row_max) < _HUGE, 1 / LOG2_E, scale / _power_of_2_above(scale * LOG2_E)
+    )
+
+
+@triton.jit
 def begin_tiles(ROWS: tl.constexpr, KEYS: tl.constexpr, WIDTH: tl.constexpr) -> State:
     """`row_sum` keeps a column per key until `end_tiles`, so the loop has no cross-warp sum."""
     state = empty_state(ROWS, WIDTH)
@@ -67,6 +102,15 @@ def fold_states(state: State, others: State) -> State:
     row_sum = state.row_sum * rescale + tl.sum(others.row_sum * weights, 1)
     acc = state.acc * rescale[:, None] + tl.sum(others.acc * weights[:, :, None], 1)
     return State(row_max, row_sum, acc)
+
+
+@triton.jit
+def fold_result(state: State, out: tl.tensor, lse: tl.tensor) -> State:
+    """Merges the output and LSE of attention over other keys into `state`."""
+    row_max, safe_max, rescale = update_max(state.row_max, lse)
+    weight = exp(lse - safe_max)
+    acc = state.acc * rescale[:, None] + out * weight[:, None]
+    return State(row_max, state.row_sum * rescale + weight, acc)
 
 
 @triton.jit

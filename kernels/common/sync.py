@@ -19,3 +19,10 @@ def await_grid() -> None:
     # Triton 3.4's own wrapper for this instruction does not compile.
     ptx: tl.constexpr = "griddepcontrol.wait; // $0"
     tl.inline_asm_elementwise(ptx, "=r", [], tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
+def release_grid() -> None:
+    """Lets the next kernel start, and run as far as its `await_grid`."""
+    ptx: tl.constexpr = "griddepcontrol.launch_dependents; // $0"
+    tl.inline_asm_elementwise(ptx, "=r", [], tl.int32, is_pure=False, pack=1)

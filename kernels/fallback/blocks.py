@@ -98,9 +98,11 @@ def _join(parts: list[Tensor], axis: int) -> Tensor:
 
 
 def _pad(packed: Tensor, offsets: Tensor, spec: AttentionSpec, filler: Tensor) -> Tensor:
-    """Appends `filler` for the packed queries after the last sequence."""
-    rest = filler.expand(spec.queries - len(packed), *packed.shape[1:])
-    return torch.cat([packed, rest])
+    """Adds `filler` for the packed queries before the first sequence and after the last."""
+    first = int(offsets[0])
+    counts = first, spec.queries - first - len(packed)
+    before, after = (filler.expand(count, *packed.shape[1:]) for count in counts)
+    return torch.cat([before, packed, after])
 
 
 def _pack(padded: Tensor, offsets: Tensor, spec: AttentionSpec, filler: Tensor) -> Tensor:
@@ -109,7 +111,8 @@ def _pack(padded: Tensor, offsets: Tensor, spec: AttentionSpec, filler: Tensor) 
     b = torch.searchsorted(starts + lengths, token, right=True).clamp(max=spec.batch - 1)
     query = token - starts[b]
     rows = padded[b, query.clamp(0, padded.shape[1] - 1)]
-    return torch.where((query < lengths[b]).view(-1, *[1] * (rows.dim() - 1)), rows, filler)
+    is_live = (query >= 0) & (query < lengths[b])
+    return torch.where(is_live.view(-1, *[1] * (rows.dim() - 1)), rows, filler)
 
 
 def _attend_group(

@@ -143,7 +143,7 @@ def device_ranges(
     if offsets is None:
         start = torch.zeros(batch, dtype=torch.int64, device=device)
         return start, start + total
-    bounds = torch.nn.functional.pad(offsets[1:].long().clamp(0, total), (1, 0))
+    bounds = offsets.long().clamp(0, total)
     return bounds[:-1], bounds.diff().clamp(min=0)
 
 

@@ -1,10 +1,7 @@
 """The FlashAttention kernels' own arguments, beyond those of every attention kernel."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
-
-from torch import Tensor
 
 from accel._calls.attention import INPUTS
 from ..attention.arguments import Tiles, named_tuple
@@ -15,8 +12,6 @@ FlashStrides: Any = named_tuple("FlashStrides", (*INPUTS, *DERIVATIVES))
 FlashPointers: Any = named_tuple(
     "FlashPointers", (*FlashStrides._fields, "out", "lse", "d_lse", "row_terms", "seed")
 )
-Extras = Mapping[str, Tensor | None]
-"""The fields of `FlashPointers` that are not a call's inputs: results, derivatives and the seed."""
 
 
 class FlashGrid(NamedTuple):

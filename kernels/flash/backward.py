@@ -197,7 +197,7 @@ def flash_backward_kv(
     """Computes dK and dV. Keys outside every query's window are left unwritten."""
     args = Args(ptr, stride, size, term, grid)
     b, kv_head, tile = find_tile(args, ptr.cu_seqlens_k, stride.cu_seqlens_k, 1, C.block_n, False)
-    seq = load_sequence(args, b)
+    seq = load_sequence(args, b, C)
     first, end = visible_keys(args, seq, 0, seq.q_len - 1)
     first += tile * C.block_n
     if first >= end:

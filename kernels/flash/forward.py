@@ -5,11 +5,19 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from ..attention.addressing import Rows, SeqInfo, find_keys, query_offsets, store_result, tile_rows
+from ..attention.addressing import (
+    Rows,
+    SeqInfo,
+    find_pages,
+    keys_in_pages,
+    query_offsets,
+    store_result,
+    tile_rows,
+)
 from ..attention.arguments import Args, Sizes, Terms
 from ..attention.keys import Queries, load_keys, load_queries, multiply
 from ..attention.scores import masked_scores
-from ..attention.softmax import LOG2_E, State, empty_state, exp, update_max
+from ..attention.softmax import State, base2_step, base_e_max, empty_state, exp, update_max
 from ..attention.values import begin_codes, end_codes, fold_codes, join_copies, load_values
 from .arguments import FlashGrid, FlashPointers, FlashStrides
 from .dropout import dropped
@@ -20,10 +28,8 @@ from .tiles import Span, find_queries, has_edges, key_span, loop_range, tile_at
 @triton.jit
 def softmax_step(args: Args, old_max: tl.tensor, scores: tl.tensor, C: tl.constexpr) -> Any:
     """The new row max, the tile's softmax weights, and the factor that rescales the old sums."""
-    if C.defers_scale:  # Each weight then costs one FMA and one exp2.
-        row_max, safe_max, rescale = update_max(old_max, tl.max(scores, 1) * args.term.scale)
-        gain = args.term.scale * LOG2_E
-        return row_max, tl.exp2(scores * gain - (safe_max * LOG2_E)[:, None]), rescale
+    if C.defers_scale:
+        return base2_step(old_max, scores, args.term.scale)
     else:
         row_max, safe_max, rescale = update_max(old_max, tl.max(scores, 1))
         return row_max, exp(scores - safe_max[:, None]), rescale
@@ -43,10 +49,13 @@ def _fold_keys(
     C: tl.constexpr,
 ) -> State:
     start, end = loop_range(span, IS_EDGE)
+    # Loaded a step ahead, page numbers take no stages from Triton's pipeline for K and V.
+    pages = find_pages(args, seq, tile_at(span, start, IS_EDGE), span.end, C)
     for step in range(start, end, C.block_n):
         first = tile_at(span, step, IS_EDGE)
         keys = first + tl.arange(0, C.block_n)
-        place = find_keys(args, seq, kv_head, first, span.end, C, IS_EDGE)
+        place = keys_in_pages(seq, kv_head, pages, first, span.end, C, IS_EDGE)
+        pages = find_pages(args, seq, tile_at(span, step + C.block_n, IS_EDGE), span.end, C)
         if C.descriptors:
             block, v = read_keys(args, source, first, place, C)
             k = (block,)
@@ -86,12 +95,14 @@ def flash_forward(
     source = open_keys(args, seq, kv_head, span.end, C)
     q = load_queries(args, query_offsets(args, seq, rows, C), kv_head, C)
     sums = empty_state(C.block_m, C.v.block) if C.v.is_plain else begin_codes(C)
-    if C.has_inner:
+    if C.has_inner and span.inner_start < span.inner_end:
         sums = _fold_keys(args, seq, rows, kv_head, q, sums, source, span, False, C)
     if has_edges(span):
         sums = _fold_keys(args, seq, rows, kv_head, q, sums, source, span, True, C)
 
     state = sums if C.v.is_plain else end_codes(args, sums, kv_head, C)
+    if C.defers_scale:
+        state = State(base_e_max(state.row_max, term.scale), state.row_sum, state.acc)
     if C.copies > 1 or not C.v.is_plain:
         state = join_copies(state, C)
     store_result(args, seq, tile_rows(seq, kv_head, q_tile, C.block_m // C.copies, C), state, C)

@@ -21,7 +21,7 @@ from ..attention.addressing import (
 )
 from ..attention.arguments import Args, Sizes, Terms
 from ..attention.scores import cap_slope, masked_scores
-from ..attention.softmax import State, empty_state, normalise
+from ..attention.softmax import State, base_e_max, empty_state, normalise
 from ..common.memory import load_tile, store_tile
 from .arguments import FlashGrid, FlashPointers, FlashStrides
 from .dropout import dropped
@@ -114,10 +114,11 @@ def flash_jvp(
         sums = _fold_keys(args, seq, rows, kv_head, q, d_q, sums, span, False, C)
     if has_edges(span):
         sums = _fold_keys(args, seq, rows, kv_head, q, d_q, sums, span, True, C)
-    store_result(args, seq, rows, State(sums.row_max, sums.row_sum, sums.acc), C)
+    row_max = base_e_max(sums.row_max, term.scale) if C.defers_scale else sums.row_max
+    store_result(args, seq, rows, State(row_max, sums.row_sum, sums.acc), C)
 
     ones = tl.full([C.block_m, 1], 1.0, tl.float32)
-    inverse, _ = normalise(with_sinks(args, rows, State(sums.row_max, sums.row_sum, ones)))
+    inverse, _ = normalise(with_sinks(args, rows, State(row_max, sums.row_sum, ones)))
     d_lse = sums.d_row_sum[:, None] * inverse
     d_out = (sums.d_acc - d_lse * sums.acc) * inverse
     store_tile(ptr.d_out, stride.d_out, place, d_out, rows.live, C.d_out_vector, C.v.dim)

@@ -8,12 +8,12 @@ from accel._calls.attention import RANKS, SCORE_TERMS, TENSOR_MASKS, AttentionCa
 from accel._platform.device import Device
 from accel._tuning.config import WHOLE_HEAD, Config
 from ..attention import lowering
-from ..attention.arguments import row_copies
+from ..attention.arguments import WHOLE_CALL, Extras, Part, row_copies
 from ..runtime.kernel import CAN_LEND_SCRATCH, Constant, Kernel, Pointer, Runtime
 from ..runtime.layout import element_layout
 from ..runtime.operands import Layouts, compiler_options, has_wide_strides, operands_of
 from ..runtime.sizes import cdiv
-from .arguments import DERIVATIVES, Extras, FlashGrid, FlashPointers, FlashStrides, FlashVariant
+from .arguments import DERIVATIVES, FlashGrid, FlashPointers, FlashStrides, FlashVariant
 from .backward import flash_backward_kv, flash_backward_q
 from .forward import flash_forward
 from .jvp import flash_jvp
@@ -46,6 +46,7 @@ class Flash:
         extras: Extras,
         device: Device,
         config: Config,
+        part: Part = WHOLE_CALL,
     ) -> None:
         self.config, self._torch_device = config, call.q.device
         tensors = lowering.inputs_of(call) | {name: extras.get(name) for name in DERIVATIVES}
@@ -71,7 +72,7 @@ class Flash:
             is_packed, count = spec.packed_k, cdiv(spec.slots, config.block_n)
         else:
             is_packed, count = spec.packed_q, cdiv(spec.queries * spec.group, rows)
-        count += is_packed * (spec.batch + 1)
+        count += is_packed * (spec.batch + 2)
         self.programs = count * spec.kv_heads * (1 if is_packed else spec.batch)
         if call.q.numel() == 0:
             self.programs = 0
@@ -80,7 +81,7 @@ class Flash:
         for field in _UNSTRIDED:
             tensor, alignment = extras.get(field), _ALIGNMENTS.get(field, 0)
             operands.pointers[field] = None if tensor is None else Pointer(tensor.dtype, alignment)
-        terms = lowering.terms_of(call, spec)
+        terms = lowering.terms_of(call, spec, part)
         signature = (
             FlashPointers(**operands.pointers),
             FlashStrides(**operands.stride_types),

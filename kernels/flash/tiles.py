@@ -7,7 +7,7 @@ import triton.language as tl
 
 from ..attention.addressing import SeqInfo, load_sequence
 from ..attention.arguments import Args
-from ..attention.scores import visible_keys
+from ..attention.scores import tile_queries, visible_keys
 from ..common.memory import offset
 
 
@@ -35,16 +35,17 @@ def find_tile(
     if LAST_FIRST:  # Under a causal mask, the last tiles have the most work.
         tile = args.grid.tiles - 1 - tile
     if offsets is not None:
-        # Sequence b starts at tile `offsets[b] * PER_TOKEN // SIZE + b`: + b allows partial tiles.
-        first, width = 0, args.size.batch + 1
+        # Range 0 is the tokens before the first offset, and range r is sequence r - 1. Range r
+        # starts at tile `offsets[r - 1] * PER_TOKEN // SIZE + r`, where + r allows partial tiles.
+        first, width = 0, args.size.batch + 2
         while width > 1:
             middle = b + width // 2
-            token = tl.maximum(tl.load(offsets + offset(middle, stride[0])), 0).to(tl.int64)
+            token = tl.maximum(tl.load(offsets + offset(middle - 1, stride[0])), 0).to(tl.int64)
             start = token * PER_TOKEN // SIZE + middle
             b = tl.where(start <= tile, middle, b)
             first = tl.where(start <= tile, start.to(tl.int32), first)
             width -= width // 2
-        tile -= first
+        b, tile = tl.where(b == 0, args.size.batch + 1, b - 1), tile - first
     return b, kv_head, tile
 
 
@@ -54,7 +55,7 @@ def find_queries(args: Args, C: tl.constexpr) -> Any:
     b, kv_head, q_tile = find_tile(
         args, args.ptr.cu_seqlens_q, args.stride.cu_seqlens_q, C.group, C.rows, True
     )
-    seq = load_sequence(args, b)
+    seq = load_sequence(args, b, C)
     return seq, kv_head, q_tile, q_tile * C.rows >= seq.q_len * C.group
 
 
@@ -73,8 +74,7 @@ def _span(
 
 @triton.jit
 def key_span(args: Args, seq: SeqInfo, q_tile: tl.tensor, C: tl.constexpr) -> Span:
-    first_query = q_tile * C.rows // C.group
-    last_query = tl.minimum((q_tile * C.rows + C.rows - 1) // C.group, seq.q_len - 1)
+    first_query, last_query = tile_queries(seq, q_tile, C)
     start, end = visible_keys(args, seq, first_query, last_query)
     low, high = visible_keys(args, seq, last_query, first_query)
     return _span(start, low, high if C.has_inner else start, end, C.block_n)

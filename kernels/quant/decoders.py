@@ -97,3 +97,17 @@ def scaled_bf16_ptx(name: str, device: Device) -> str | None:
             f"fma.rn.bf16x2 pair, pair, lift, zero; fma.rn.bf16x2 ${byte}, pair, scale, zero;",
         ]
     return f"{{ .reg .b32 low, high, pair, scale, lift, zero; {' '.join(steps)} }}"
+
+
+def bytes_to_fp16_ptx(name: str | None) -> str | None:
+    """PTX for sm89 and later that turns four codes into fp16, or None for other formats."""
+    spread = "prmt.b32 $0, codes, {0}, 0x{1}; prmt.b32 $1, codes, {0}, 0x{2};".format
+    steps = {
+        "fp8": "mov.b32 {low, high}, codes; "
+        "cvt.rn.f16x2.e4m3x2 $0, low; cvt.rn.f16x2.e4m3x2 $1, high;",
+        "fp8_e5m2": spread(0, 1404, 3424),
+        # 0x6400 + byte is the fp16 1024 + byte. With the sign flipped, that is 1152 + code.
+        "int8": f"xor.b32 codes, codes, 0x80808080; {spread('0x64', 4140, 4342)} "
+        "mov.b32 codes, 0x64806480; sub.f16x2 $0, $0, codes; sub.f16x2 $1, $1, codes;",
+    }.get(name or "")
+    return steps and f"{{ .reg .b32 codes; .reg .b16 low, high; mov.b32 codes, $2; {steps} }}"

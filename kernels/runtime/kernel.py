@@ -12,6 +12,7 @@ import copy
 import functools
 import math
 import os
+import pkgutil
 import tempfile
 import threading
 import warnings
@@ -100,7 +101,10 @@ class Kernel:
             if isinstance(leaf, Pointer) and leaf.alignment > leaf.dtype.itemsize
         }
         types = dict(zip(self.function.arg_names, _type_names(self.signature), strict=True))
-        source = ASTSource(self.function, types, constants, hints)
+        source_type = ASTSource
+        if type(self.function) is not triton.JITFunction:
+            source_type = pkgutil.resolve_name("triton.experimental.gluon._runtime:GluonASTSource")
+        source = source_type(self.function, types, constants, hints)
         return triton.compile(source, target, {"enable_fp_fusion": True, **dict(self.options)})
 
     def binary(self, device: Device, torch_device: torch.device) -> Any:

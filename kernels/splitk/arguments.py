@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 from accel._calls.attention import INPUTS
 from ..attention.arguments import Tiles, named_tuple
 
-SplitKPointers: Any = named_tuple("SplitKPointers", (*INPUTS, "out", "lse", "partials", "arrivals"))
+SplitKPointers: Any = named_tuple(
+    "SplitKPointers", (*INPUTS, "out", "lse", "prefix_out", "prefix_lse", "partials", "arrivals")
+)
 
 
 class SplitKGrid(NamedTuple):

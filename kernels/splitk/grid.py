@@ -2,8 +2,12 @@
 
 from accel._calls.attention import AttentionSpec
 from accel._tuning.config import Config
+from ..attention.arguments import WHOLE_CALL, Part
 from ..runtime.sizes import cdiv
 from .arguments import SplitKGrid
+
+MOST_DECODE_ROWS = 64
+"""The query rows per KV head up to which a sequence is limited by memory, not by arithmetic."""
 
 _MIN_KEYS_PER_WORKER = 64
 _SHORT_KEYS = 1024
@@ -12,14 +16,24 @@ _INVARIANT_FLOATS = 1 << 19  # The budget for a batch-invariant sequence's parti
 _MERGE_KEYS = 448  # Merging uneven splits costs a worker about as much as this many more keys.
 
 
-def wanted_rows(spec: AttentionSpec) -> int:
-    """The query rows that a typical sequence has for each KV head."""
+def wanted_rows(spec: AttentionSpec, part: Part = WHOLE_CALL) -> int:
+    """The query rows that a typical sequence of `part` has for each KV head."""
+    if part.prefix_queries:
+        return max(16, spec.batch * int(part.prefix_queries) * spec.group)
     if not spec.packed_q:
         return spec.queries * spec.group
-    if spec.uses("batch_invariant"):
-        return max(16, spec.group)
+    typical = min(spec.max_queries, cdiv(spec.queries, max(spec.batch, 1)))
+    # Beside a prompt, sequences have one query or a few drafts, unless all may be equally long.
+    if spec.uses("batch_invariant") or (part.decode_queries and not may_be_even_decode(spec)):
+        typical = 1
     # Any tile height is correct for a packed batch. A floor of 16 means fewer variants to compile.
-    return max(16, min(spec.max_queries, cdiv(spec.queries, max(spec.batch, 1))) * spec.group)
+    return max(16, typical * spec.group)
+
+
+def may_be_even_decode(spec: AttentionSpec) -> bool:
+    """Whether packed queries look like a few for each sequence, with no bound to say otherwise."""
+    each, rest = divmod(spec.queries, max(spec.batch, 1))
+    return not (rest or spec.uses("max_seqlen_q")) and each * spec.group <= MOST_DECODE_ROWS
 
 
 def min_split(spec: AttentionSpec, config: Config) -> int:
@@ -47,18 +61,18 @@ def choose_grid(
     key_tiles = max(1, cdiv(keys, config.block_n))
     keys = key_tiles * config.block_n  # A growing cache then keeps its grid until a tile fills.
     programs = compute_units * config.programs_per_unit
-    # Packed queries after the last sequence have no keys, but need workers if splits are set.
-    trailing = spec.packed_q * cdiv(spec.queries * spec.group, rows)
+    # Packed queries that lie in no sequence have no keys, but need workers if splits are set.
+    keyless = spec.packed_q * (cdiv(spec.queries * spec.group, rows) + 1)
     if num_splits is not None:
         splits = min(int(num_splits), key_tiles)  # Further splits would be empty.
-        return SplitKGrid(items * splits + trailing, splits)
+        return SplitKGrid(items * splits + keyless, splits)
     if spec.uses("batch_invariant"):
         # Enough splits for one sequence to fill the GPU, within each sequence's scratch budget.
         affordable = _INVARIANT_FLOATS // (2 * rows * spec.value_dim)
         splits = min(programs, affordable) // spec.kv_heads
         useful = cdiv(key_tiles, min_split(spec, config))
         splits = max(1, min(splits, useful * cdiv(spec.queries * spec.group, rows)))
-        return SplitKGrid(min(items * useful, spec.batch * splits + items) + trailing, splits)
+        return SplitKGrid(min(items * useful, spec.batch * splits + items) + keyless, splits)
 
     # A program alone on its compute unit leaves memory idle at the start of each item, so use two
     # for many short items. Paged items may be short, whatever the width of the page table.

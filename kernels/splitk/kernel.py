@@ -8,6 +8,8 @@ from ..attention.addressing import (
     SeqInfo,
     find_keys,
     load_sequence,
+    lse_offsets,
+    out_offsets,
     query_offsets,
     store_result,
     tile_rows,
@@ -15,8 +17,9 @@ from ..attention.addressing import (
 from ..attention.arguments import Args, Sizes, Strides, Terms
 from ..attention.keys import Queries, load_keys, load_queries, multiply, multiply_in_pieces
 from ..attention.scores import apply_draft_mask, score_tile
-from ..attention.softmax import State, begin_tiles, end_tiles, fold_tile
+from ..attention.softmax import State, begin_tiles, end_tiles, fold_result, fold_tile
 from ..attention.values import begin_codes, end_codes, fold_codes, join_copies, load_values
+from ..common.memory import load_heads
 from .arguments import SplitKGrid, SplitKPointers
 from .partials import merge_splits
 from .prefetch import await_previous_kernel, loop_condition, prefetch_tile
@@ -82,6 +85,17 @@ def _attend(
 
 
 @triton.jit
+def _with_prefix(
+    args: Args, seq: SeqInfo, kv_head: tl.tensor, q_tile: tl.tensor, state: State, C: tl.constexpr
+) -> State:
+    """Merges in what the launch over shared prefixes found for a tile's rows."""
+    rows = tile_rows(seq, kv_head, q_tile, C.block_m // C.copies, C)
+    starts = out_offsets(args, seq, rows, C)[:, None]
+    out = load_heads(args.ptr.prefix_out, starts, 1, C.v.dim, C.v.block)
+    return fold_result(state, out, tl.load(args.ptr.prefix_lse + lse_offsets(args, seq, rows, C)))
+
+
+@triton.jit
 def splitk_attention(
     ptr: SplitKPointers,
     stride: Strides,
@@ -106,7 +120,7 @@ def splitk_attention(
 
     # Hoisting every item's addresses out of this loop would cost some ninety registers.
     while loop_condition(unit < stop, disable_licm=True):
-        seq = load_sequence(args, b)
+        seq = load_sequence(args, b, C)
         seq_work = sequence_work(args, seq, C)
         seq_end = seq_start + seq_work.units
         if C.one_tile or unit < seq_end:
@@ -128,6 +142,8 @@ def splitk_attention(
             rows = tile_rows(seq, kv_head, q_tile, C.block_m, C, C.copies)
             first_key, end_key = key_range(args, seq, seq_work, q_tile, start, end, C)
             state = _attend(args, seq, rows, kv_head, first_key, end_key, C)
+            if args.term.suffix_queries is not None and start == 0 and seq.shared > 0:
+                state = _with_prefix(args, seq, kv_head, q_tile, state, C)
             if C.prefetch and unit < stop:
                 prefetch_tile(args, b + 1, kv_head, tl.zeros_like(b), C)
 

@@ -23,7 +23,7 @@ from accel._common.records import changed
 from accel._platform.device import Device, capabilities
 from accel._tuning.config import MIN_TILE, Config
 from ..attention import lowering
-from ..attention.arguments import Sizes, Strides, row_copies
+from ..attention.arguments import WHOLE_CALL, Extras, Part, Sizes, Strides, row_copies
 from ..runtime import workspace
 from ..runtime.kernel import Constant, Kernel, Pointer, Runtime
 from ..runtime.layout import broadcast_strides, in_vectors
@@ -44,14 +44,19 @@ class SplitK:
     """The kernel and grid for every call with the layout and options of `call`."""
 
     def __init__(
-        self, call: AttentionCall, spec: AttentionSpec, device: Device, config: Config
+        self,
+        call: AttentionCall,
+        spec: AttentionSpec,
+        device: Device,
+        config: Config,
+        part: Part = WHOLE_CALL,
     ) -> None:
         layouts = lowering.layouts_of(call, spec)
         config = _adapted(config, spec, layouts, device)
         self.config, self.spec, self._torch_device = config, spec, call.q.device
-        self._units, self._terms = device.compute_units, lowering.terms_of(call, spec)
+        self._units, self._terms = device.compute_units, lowering.terms_of(call, spec, part)
         self._sizes, self._num_splits = lowering.sizes_of(spec), call.num_splits
-        self.variant = _variant(call, spec, layouts, config, device)
+        self.variant = _variant(call, spec, layouts, config, device, part)
         self.grid = choose_grid(spec, call.num_splits, self.variant.rows, config, self._units)
         operands = operands_of(lowering.inputs_of(call), layouts, RANKS, self.variant.wide)
         self._strides = Strides(**operands.strides)
@@ -59,6 +64,8 @@ class SplitK:
             **operands.pointers,
             out=Pointer(spec.out_dtype, 16),
             lse=Pointer(torch.float32) if call.return_lse else None,
+            prefix_out=Pointer(torch.float32, 16) if part.suffix_queries else None,
+            prefix_lse=Pointer(torch.float32) if part.suffix_queries else None,
             partials=Pointer(torch.float32, 16),
             arrivals=Pointer(torch.int32),
         )
@@ -88,6 +95,28 @@ class SplitK:
         """The function to run on each call. It holds no reference to the caller's tensors."""
         return functools.partial(self._call_path(), self._scalars(self._strides, self._sizes))
 
+    def bind_part(self) -> Callable[[AttentionCall, Extras], None]:
+        """`bind` for one of several launches, which writes into the results that it is given."""
+        device, floats = self._torch_device, self.scratch_floats
+        scalars, runtime = self._scalars(self._strides, self._sizes), Runtime(device)
+        launch = self.kernel.bind(device, self._programs, *scalars)
+        counters, names = (
+            floats // self.variant.partial_size,
+            ("out", "lse", "prefix_out", "prefix_lse"),
+        )
+
+        def run(call: AttentionCall, extras: Extras) -> None:
+            stream = runtime.current_stream()
+            scratch = workspace.find(device, stream, runtime.is_capturing(), floats, counters)
+            results = map(extras.get, names)
+            launch(stream, (*call.tensors, *results, scratch.partials, scratch.arrivals))
+
+        return runtime.guarded(run)
+
+    @property
+    def _programs(self) -> int:
+        return self.grid.workers * self.spec.kv_heads if math.prod(self.spec.out_shape) else 0
+
     def with_key_tiles(self, key_tiles: int) -> SplitK:
         """The same kernel, with the grid for `key_tiles` tiles of keys. Requires `can_grow`."""
         keys = key_tiles * self.config.block_n
@@ -98,7 +127,7 @@ class SplitK:
     def binder(self) -> Callable[..., Run | None]:
         """Makes a `bind` for any cache on this grid, which gives None if unaligned or too large."""
         run, vector = self._call_path(), 16 // self.spec.dtype.itemsize
-        most_keys = MAX_LENGTH // (self.spec.batch + 1)
+        most_keys = MAX_LENGTH // (self.spec.batch + 2)
 
         def bind(keys: int, k: _Ints, v: _Ints, bias: tuple[_Ints, _Ints] | None) -> Run | None:
             k_steps, v_steps = in_vectors(k, vector), in_vectors(v, vector)
@@ -118,9 +147,8 @@ class SplitK:
 
     def _call_path(self) -> Callable[[tuple[Any, ...], AttentionCall], Result]:
         spec, device, floats = self.spec, self._torch_device, self.scratch_floats
-        programs = self.grid.workers * spec.kv_heads if math.prod(spec.out_shape) else 0
         counters, return_lse = floats // self.variant.partial_size, spec.uses("return_lse")
-        launch, runtime = self.kernel.bind(device, programs), Runtime(device)
+        launch, runtime = self.kernel.bind(device, self._programs), Runtime(device)
         new_out = runtime.allocator(spec.out_shape, spec.out_dtype)
         new_lse = runtime.allocator(spec.lse_shape, torch.float32)
         is_plain = not spec.uses(QUANTIZED)
@@ -130,7 +158,8 @@ class SplitK:
             stream = runtime.current_stream()
             scratch = workspace.find(device, stream, runtime.is_capturing(), floats, counters)
             inputs = (*call[:TENSOR_COUNT], None, None) if is_plain else call.tensors
-            launch(stream, (*inputs, out, lse, scratch.partials, scratch.arrivals), *scalars)
+            tensors = (*inputs, out, lse, None, None, scratch.partials, scratch.arrivals)
+            launch(stream, tensors, *scalars)
             return out, lse
 
         return runtime.guarded(run)
@@ -148,20 +177,26 @@ def _adapted(config: Config, spec: AttentionSpec, layouts: Layouts, device: Devi
 
 
 def _variant(
-    call: AttentionCall, spec: AttentionSpec, layouts: Layouts, config: Config, device: Device
+    call: AttentionCall,
+    spec: AttentionSpec,
+    layouts: Layouts,
+    config: Config,
+    device: Device,
+    part: Part,
 ) -> SplitKVariant:
-    rows = min(next_power_of_2(wanted_rows(spec)), max(1, config.block_m // row_copies(spec)))
+    rows = min(next_power_of_2(wanted_rows(spec, part)), max(1, config.block_m // row_copies(spec)))
     tiles = lowering.tiles_of(call, spec, layouts, rows, config, device)
     item_units = cdiv(spec.slots, config.block_n) + 1
-    most_units = (spec.batch + 1) * cdiv(spec.queries * spec.group, rows) * item_units
+    queries = spec.batch * part.prefix_queries if part.prefix_queries else spec.queries
+    most_units = (spec.batch + 2) * cdiv(queries * spec.group, rows) * item_units
     merge_floats = max(_MERGE_FLOATS_PER_WARP * config.num_warps, _LEAST_MERGE_FLOATS)
     merge_width = max(1, min(16, merge_floats // (rows * tiles.v.block)))
-    one_tile = not spec.packed_q and spec.queries * spec.group <= rows
+    one_tile = not (spec.packed_q or part.prefix_queries) and queries * spec.group <= rows
     has_splits = spec.uses("num_splits", "batch_invariant")
     is_aligned = all(layouts[name].vector > 1 for name in "qkv")
     return SplitKVariant(
         **vars(lowering.sharing_v(tiles, call, layouts)),
-        ragged=spec.uses(*RAGGED_FEATURES),
+        ragged=spec.uses(*RAGGED_FEATURES) or part != WHOLE_CALL,
         one_tile=one_tile,
         wide=most_units >= 1 << 31 or has_wide_strides(lowering.inputs_of(call)),
         min_share=1 if has_splits else min_share(config),

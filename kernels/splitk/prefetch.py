@@ -57,7 +57,7 @@ def prefetch_tile(
     """Prefetches sequence `b`'s queries and one tile of K and V, ahead of the loop's set-up."""
     K: tl.constexpr = C.k
     V: tl.constexpr = C.v
-    ptr, seq = args.ptr, load_sequence(args, b)
+    ptr, seq = args.ptr, load_sequence(args, b, C)
     start, end = visible_keys(args, seq, 0, seq.q_len - 1)
     start += tile.to(tl.int32) * C.block_n
     if start < end:

@@ -16,7 +16,7 @@ import triton.language as tl
 
 from ..attention.addressing import SeqInfo, load_sequence
 from ..attention.arguments import Args
-from ..attention.scores import visible_keys
+from ..attention.scores import tile_queries, visible_keys
 
 SCAN = tl.constexpr(128)  # Sequences per step of a scan over the batch's lengths.
 
@@ -59,7 +59,7 @@ def _tiles(count: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _units(args: Args, b: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    return sequence_work(args, load_sequence(args, b), C).units
+    return sequence_work(args, load_sequence(args, b, C), C).units
 
 
 @triton.jit
@@ -74,8 +74,8 @@ def _two_sums(x_a: tl.tensor, y_a: tl.tensor, x_b: tl.tensor, y_b: tl.tensor) ->
 
 @triton.jit
 def batch_work(args: Args, C: tl.constexpr) -> BatchWork:
-    # Packed queries after the last sequence count as one more sequence, with no keys.
-    count = args.size.batch + (args.ptr.cu_seqlens_q is not None)
+    # Packed queries that lie in no sequence count as two more sequences, with no keys.
+    count = args.size.batch + 2 * (args.ptr.cu_seqlens_q is not None)
     # Scan the lengths only if they can differ.
     if C.ragged and count > 1:
         sums = _units(args, tl.arange(0, SCAN), C)
@@ -87,7 +87,8 @@ def batch_work(args: Args, C: tl.constexpr) -> BatchWork:
     else:
         longest = _units(args, tl.full([], 0, tl.int32), C)
         units = count * longest
-    workers = tl.minimum(tl.maximum(units // C.min_share, 1), args.grid.workers).to(tl.int32)
+    workers = tl.maximum(units // C.min_share, tl.minimum(units, 1))
+    workers = tl.minimum(workers, args.grid.workers).to(tl.int32)
     return BatchWork(units, workers, longest, units == count * longest)
 
 
@@ -134,8 +135,7 @@ def key_range(
     C: tl.constexpr,
 ) -> Any:
     """The range of keys that an item's units [start, end) cover."""
-    first_query = q_tile * C.rows // C.group
-    last_query = tl.minimum((q_tile * C.rows + C.rows - 1) // C.group, seq.q_len - 1)
+    first_query, last_query = tile_queries(seq, q_tile, C)
     first_key, end_key = visible_keys(args, seq, first_query, last_query)
     step = C.block_n
     if args.grid.splits is not None:

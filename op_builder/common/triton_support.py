@@ -99,13 +99,17 @@ def adaptation(used: Config, row: Row) -> list[str]:
     return [note] * (used != row.config)
 
 
+def version() -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", importlib.import_module("triton").__version__)[:2]))
+
+
 @functools.cache
 def _import_faults() -> tuple[str, ...]:
     """Probes Triton by importing it, since vendors ship it under other distribution names."""
     try:
-        version = importlib.import_module("triton").__version__
-        if tuple(map(int, re.findall(r"\d+", version)[:2])) < _OLDEST:
-            return (f"needs Triton {_OLDEST[0]}.{_OLDEST[1]} or newer, found {version}",)
+        if version() < _OLDEST:
+            found = importlib.import_module("triton").__version__
+            return (f"needs Triton {_OLDEST[0]}.{_OLDEST[1]} or newer, found {found}",)
         importlib.import_module("accel.kernels.splitk.launch")
     except Exception as error:  # A broken install can raise anything.
         if isinstance(error, ModuleNotFoundError) and error.name == "triton":

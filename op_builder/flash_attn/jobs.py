@@ -15,7 +15,7 @@ from accel._quant.kv import data_of
 from accel._samples import workload as samples
 from accel._samples.workload import META, Variation, Workload, as_given, without_lengths
 from accel._tuning.config import Config
-from accel.kernels.flash.arguments import Extras
+from accel.kernels.attention.arguments import Extras
 from ..attention.backends import flash_run
 from ..attention.backends.flash_run import BACKWARD_KV, BACKWARD_Q, FORWARD, JVP
 from ..common.hooks import Job

@@ -17,7 +17,7 @@ from accel._samples.timing import device_microseconds
 from accel._samples.workload import Workload, without_lengths
 from accel._tuning.config import Config
 from accel._tuning.kernels import honoured
-from accel.kernels.flash.arguments import Extras
+from accel.kernels.attention.arguments import Extras
 from ..attention.backends import flash_run, fused_sdpa
 from ..attention.backends.flash_run import BACKWARD_KV, BACKWARD_Q, FORWARD, JVP, MAX_HEAD_DIM
 from ..common.accuracy import TOLERANCE, relative_error

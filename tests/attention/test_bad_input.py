@@ -45,7 +45,7 @@ CASES = [
     ({"block_table": ints([[0], [2]])}, ValueError, "block_table[1, 0]: expected a page from 0 to 1, got 2"),
     ({"block_table": ints([0, 1])}, ValueError, "block_table: expected shape [batch=2, max_pages]"),
     ({"cu_seqlens_q": ints([0, 1, 2])}, ValueError, "q: expected shape [total_queries, heads, dim]"),
-    (PACKED_Q | {"cu_seqlens_q": ints([0, 3, 2])}, ValueError, "rise from 0 to at most 5, got [0, 3, 2]"),
+    (PACKED_Q | {"cu_seqlens_q": ints([0, 3, 2])}, ValueError, "rise within 0 to 5, got [0, 3, 2]"),
     (PACKED_Q | {"cu_seqlens_q": ints([1, 3, 5])}, ValueError, "cu_seqlens_q: expected offsets"),
     (PACKED_Q | {"cu_seqlens_q": ints([0, 1, 5]), "max_seqlen_q": 3}, ValueError, "at least 4, got 3"),
     (PACKED_K | {"cu_seqlens_k": ints([0, 9])}, ValueError, "cu_seqlens_k: expected shape [batch + 1=3]"),

@@ -5,11 +5,13 @@ from __future__ import annotations
 import abc
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from accel._calls.attention import QUANTIZED, AttentionCall, AttentionSpec, Result
 from accel._platform.device import Device
 from accel._tuning.config import Config
 from accel._tuning.table import Row
+from accel.kernels.attention.arguments import Extras
 from accel.kernels.runtime.sizes import MAX_LENGTH
 from ...common.choice import unavailable
 
@@ -17,7 +19,8 @@ SHARED_FEATURES = frozenset(
     {
         "kv_lens", "kv_starts", "block_table", "cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q",
         "max_seqlen_k", "scale", "causal", "window", "align", "bias", "alibi_slopes", "softcap",
-        "draft_mask", "sinks", "return_lse", "num_splits", "batch_invariant", QUANTIZED,
+        "draft_mask", "sinks", "return_lse", "num_splits", "batch_invariant", "prefixes",
+        QUANTIZED,
     }
 )  # fmt: skip
 
@@ -42,11 +45,22 @@ class Plan:
 
     def __str__(self) -> str:
         lines = [("backend", self.backend)]
-        if self.tiles is not None:
-            lines += [("tiles", str(self.tiles)), ("table row", str(self.table_row))]
+        lines += [
+            (x, str(y)) for x, y in (("tiles", self.tiles), ("table row", self.table_row)) if y
+        ]
         lines += [("note", note) for note in self.notes]
         lines += [(f"not {name}", "; ".join(why)) for name, why in self.rejected.items()]
         return "\n".join(f"{label + ':':<15}{text}" for label, text in lines)
+
+
+class Stage(NamedTuple):
+    """The launches that serve one `Part` of a call, into results that the caller allocates."""
+
+    run: Callable[[AttentionCall, Extras], None]
+    tiles: Config
+    table_row: Row | None
+    scratch_bytes: int
+    notes: list[str]
 
 
 class Backend(abc.ABC):

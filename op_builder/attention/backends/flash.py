@@ -1,4 +1,4 @@
-"""Plans a call for the FlashAttention kernels: prefill, derivatives and dropout."""
+"""Plans a call that has derivatives or dropout, which only the FlashAttention kernels give."""
 
 import functools
 
@@ -8,18 +8,12 @@ from torch import Tensor
 from accel._calls.attention import QUANTIZED, AttentionCall, AttentionSpec, Result
 from accel._common.torch_state import GRADIENTS, TANGENTS
 from accel._platform.device import Device
-from accel.kernels.runtime.sizes import cdiv
-from accel.kernels.splitk.grid import wanted_rows
-from ...common import triton_support
 from . import flash_autograd, flash_run
 from .base import Plan
-from .flash_run import FORWARD, JVP, MAX_HEAD_DIM
+from .flash_run import JVP, MAX_HEAD_DIM
 
 FEATURES = (GRADIENTS, TANGENTS, "dropout_p")
 """The features that the FlashAttention kernels have and split-K lacks."""
-
-MOST_DECODE_ROWS = 64
-_USUAL_ROWS = 128
 
 
 def why_not(spec: AttentionSpec) -> list[str]:
@@ -37,34 +31,20 @@ def why_not(spec: AttentionSpec) -> list[str]:
     return reasons + [f"does not support {x} with block_table" for x in paged]
 
 
-def is_prefill(spec: AttentionSpec, device: Device) -> bool:
-    """Whether the query tiles are large, and numerous enough to fill the GPU without split-K."""
-    if wanted_rows(spec) <= MOST_DECODE_ROWS or why_not(spec):
-        return False
-    if spec.uses("batch_invariant"):  # The choice must not depend on the batch.
-        return not spec.packed_q
-    sequences = 1 if spec.packed_q else spec.batch
-    programs = sequences * spec.kv_heads * cdiv(spec.queries * spec.group, _USUAL_ROWS)
-    return 2 * programs >= device.compute_units or spec.max_keys <= 4 * spec.max_queries
-
-
 def plan(call: AttentionCall, spec: AttentionSpec, device: Device) -> Plan:
-    notes = ["FlashAttention"]
     if spec.uses(TANGENTS):  # Compiled at launch, once it is known which inputs have tangents.
         row = flash_run.row_of(JVP, spec, device)
-        return Plan("triton", flash_autograd.attend_duals, {}, row.config, row, 0, notes)
+        return Plan(
+            "triton", flash_autograd.attend_duals, {}, row.config, row, 0, ["FlashAttention"]
+        )
 
-    row, meta = flash_run.row_of(FORWARD, spec, device), torch.device("meta")
-    out, lse = flash_run.new_results(call, meta)
-    seed = torch.empty((), dtype=torch.int64, device=meta) if call.dropout_p else None
-    with triton_support.building():
-        extras = {"out": out, "lse": lse, "seed": seed}
-        launch = flash_run.fitted(FORWARD, call, spec, extras, device, row.config)
-        bound = launch.bind()
+    out, lse = flash_run.new_results(call, torch.device("meta"))
+    seed = out.new_empty((), dtype=torch.int64) if call.dropout_p else None
+    stage = flash_run.forward_stage(call, spec, {"out": out, "lse": lse, "seed": seed}, device)
 
     def forward(call: AttentionCall, seed: Tensor | None) -> tuple[Tensor, Tensor]:
         out, lse = flash_run.new_results(call)
-        bound(call, {"out": out, "lse": lse, "seed": seed})
+        stage.run(call, {"out": out, "lse": lse, "seed": seed})
         return out, lse
 
     def run(call: AttentionCall) -> Result:
@@ -72,5 +52,4 @@ def plan(call: AttentionCall, spec: AttentionSpec, device: Device) -> Plan:
         return out, lse if call.return_lse else None
 
     train = functools.partial(flash_autograd.attend_eagerly, forward)
-    notes += triton_support.adaptation(launch.config, row)
-    return Plan("triton", train if spec.uses(GRADIENTS) else run, {}, launch.config, row, 0, notes)
+    return Plan("triton", train if spec.uses(GRADIENTS) else run, {}, *stage[1:])

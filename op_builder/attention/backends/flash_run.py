@@ -17,12 +17,13 @@ from accel._tuning.config import Config
 from accel._tuning.kernels import TuningKey
 from accel._tuning.lookup import find_row
 from accel._tuning.table import Row
-from accel.kernels.flash.arguments import Extras
+from accel.kernels.attention.arguments import WHOLE_CALL, Extras, Part
 from accel.kernels.runtime.layout import packed
 from ...common import triton_support
 from ...common.errors import refusal
 from ...common.plan_cache import PlanCache
-from .base import length_faults
+from . import hopper
+from .base import Stage, length_faults
 
 if TYPE_CHECKING:
     from accel.kernels.flash.launch import Flash
@@ -50,12 +51,42 @@ def fitted(
     extras: Extras,
     device: Device,
     config: Config,
+    part: Part = WHOLE_CALL,
 ) -> Flash:
     from accel.kernels.flash.launch import Flash
 
     device = triton_support.scheduled_as(device)
-    lower = functools.partial(Flash, name, call, spec, extras, device)
+    lower = functools.partial(Flash, name, call, spec, extras, device, part=part)
     return triton_support.fitted(lower, config, device, call.q.device)
+
+
+def stage(
+    name: str,
+    call: AttentionCall,
+    spec: AttentionSpec,
+    extras: Extras,
+    device: Device,
+    part: Part = WHOLE_CALL,
+) -> Stage:
+    row = row_of(name, spec, device)
+    with triton_support.building():
+        launch = fitted(name, call, spec, extras, device, row.config, part)
+        notes = ["FlashAttention", *triton_support.adaptation(launch.config, row)]
+        return Stage(launch.bind(), launch.config, row, 0, notes)
+
+
+def forward_stage(
+    call: AttentionCall, spec: AttentionSpec, extras: Extras, device: Device
+) -> Stage:
+    """The forward pass of a whole call, by the Hopper kernel where that can serve it."""
+
+    def plan(why_not_hopper: list[str]) -> Stage:
+        if not why_not_hopper:
+            return hopper.stage(call, spec, extras, device, WHOLE_CALL)
+        found = stage(FORWARD, call, spec, extras, device)
+        return found._replace(notes=found.notes + hopper.notes(why_not_hopper, device))
+
+    return hopper.trying_first(call, spec, device, plan)
 
 
 def launch(name: str, call: AttentionCall, extras: Extras) -> None:
@@ -71,8 +102,8 @@ def launch(name: str, call: AttentionCall, extras: Extras) -> None:
         spec, device = validate(call), describe(call.q.device)
         if reasons := length_faults(spec):
             raise refusal({"triton": reasons})
-        with triton_support.building():
-            run = fitted(name, call, spec, extras, device, row_of(name, spec, device).config).bind()
+        bind = forward_stage if name == FORWARD else functools.partial(stage, name)
+        run = bind(call, spec, extras, device).run
         LAUNCHES.keep(kind, tensors, run)
     run(call, extras)
 

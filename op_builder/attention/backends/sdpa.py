@@ -2,7 +2,9 @@
 
 import functools
 
-from accel._calls.attention import QUANTIZED, RAGGED_FEATURES, AttentionCall, AttentionSpec
+from accel._calls.attention import QUANTIZED, RAGGED_FEATURES, AttentionCall, AttentionSpec, Result
+from accel._calls.prefixes import why_unshared
+from accel._calls.validate import validate
 from accel._common.torch_state import (
     GRADIENTS,
     SLOPE_GRADIENTS,
@@ -14,6 +16,7 @@ from accel._common.torch_state import (
 from accel._platform.device import Device
 from accel.kernels.fallback import reference, sdpa
 from accel.kernels.fallback.blocks import Attend, attend_in_blocks
+from accel.kernels.fallback.prefixes import attend_sharing
 from . import fused_sdpa
 from .base import SHARED_FEATURES, Backend, Plan
 
@@ -49,7 +52,17 @@ class ReferenceBackend(Backend):
         if attend is reference.attend and self.name != "reference":
             notes.append("scores are formed explicitly: SDPA cannot express all of the options")
         run = functools.partial(attend_in_blocks, spec=spec, attend=attend, on_host=on_host)
+        if spec.uses("prefixes"):
+            unshared = why_unshared(spec) or ["prefixes are read for each sequence"] * (
+                device.vendor != "cpu"
+            )
+            notes += unshared or ["each shared prefix is read once"]
+            run = run if unshared else functools.partial(attend_sharing, attend=self._attend_on_cpu)
         return Plan(self.name, run, notes=notes)
+
+    def _attend_on_cpu(self, call: AttentionCall) -> Result:
+        spec = validate(call)
+        return attend_in_blocks(call, spec, self.step(spec, on_cpu=True), on_host=True)
 
 
 class SdpaBackend(ReferenceBackend):

@@ -14,12 +14,11 @@ from accel._tuning.config import Config
 from accel._tuning.kernels import TuningKey, bucket
 from accel._tuning.lookup import find_row
 from accel._tuning.table import Row
-from accel.kernels.attention.arguments import row_copies
+from accel.kernels.attention.arguments import WHOLE_CALL, Part, row_copies
 from accel.kernels.runtime.sizes import MAX_BLOCK, cdiv
-from accel.kernels.splitk.grid import wanted_rows
+from accel.kernels.splitk.grid import MOST_DECODE_ROWS, wanted_rows
 from ...common import triton_support
-from . import flash
-from .base import Plan
+from .base import Plan, Stage
 
 if TYPE_CHECKING:
     from accel.kernels.splitk.launch import Run, SplitK
@@ -28,14 +27,14 @@ OP = "splitk_attn"
 _MAX_HEAD_DIM = MAX_BLOCK + 64  # One full block plus a 64-wide tail: MLA's 576.
 
 
-def tuning_key(spec: AttentionSpec) -> TuningKey:
+def tuning_key(spec: AttentionSpec, part: Part = WHOLE_CALL) -> TuningKey:
     bits = 8 * spec.dtype.itemsize
     if bits == 16 and spec.k_encoding is not None and spec.v_encoding is not None:
         bits = max(FORMATS[encoding.format].bits for encoding in (spec.k_encoding, spec.v_encoding))
     return (
         ("cache", f"{bits}-bit"),
         bucket(OP, "head_dim", max(spec.head_dim, spec.value_dim)),
-        bucket(OP, "rows", wanted_rows(spec) * row_copies(spec)),
+        bucket(OP, "rows", wanted_rows(spec, part) * row_copies(spec)),
         ("paged", spec.page_size > 0),
     )
 
@@ -46,10 +45,16 @@ def head_size_faults(head_dim: int, value_dim: int) -> list[str]:
     return [f"does not support head sizes over {_MAX_HEAD_DIM}, or {MAX_BLOCK} for V"]
 
 
-def fitted(call: AttentionCall, spec: AttentionSpec, device: Device, config: Config) -> SplitK:
+def fitted(
+    call: AttentionCall,
+    spec: AttentionSpec,
+    device: Device,
+    config: Config,
+    part: Part = WHOLE_CALL,
+) -> SplitK:
     from accel.kernels.splitk.launch import SplitK
 
-    lower = functools.partial(SplitK, call, spec, device)
+    lower = functools.partial(SplitK, call, spec, device, part=part)
     return triton_support.fitted(lower, config, device, call.q.device)
 
 
@@ -57,6 +62,14 @@ def plan(call: AttentionCall, spec: AttentionSpec, device: Device) -> Plan:
     row = find_row(device, OP, tuning_key(spec))
     with triton_support.building():
         return _split_plan(fitted(call, spec, device, row.config), row)
+
+
+def stage(call: AttentionCall, spec: AttentionSpec, device: Device, part: Part) -> Stage:
+    row = find_row(device, OP, tuning_key(spec, part))
+    with triton_support.building():
+        launch = fitted(call, spec, device, row.config, part)
+        scratch = 4 * launch.scratch_floats
+        return Stage(launch.bind_part(), launch.config, row, scratch, _notes(launch, row))
 
 
 def _split_plan(launch: SplitK, row: Row) -> Plan:
@@ -71,7 +84,7 @@ def _split_plan(launch: SplitK, row: Row) -> Plan:
         return run and changed(plan, _run=run, scratch_bytes=scratch, notes=notes)
 
     # With more query rows, the number of keys decides between split-K and FlashAttention.
-    can_grow = launch.can_grow and wanted_rows(launch.spec) <= flash.MOST_DECODE_ROWS
+    can_grow = launch.can_grow and wanted_rows(launch.spec) <= MOST_DECODE_ROWS
     return Plan(
         "triton", launch.bind(), {}, launch.config, row, 4 * launch.scratch_floats,
         _notes(launch, row),

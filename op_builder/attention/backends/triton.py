@@ -1,14 +1,10 @@
-"""The Triton backend: split-K for few queries, and FlashAttention for the rest."""
+"""The Triton backend: split-K, FlashAttention and the Hopper kernel."""
 
 from accel._calls.attention import AttentionCall, AttentionSpec
 from accel._platform.device import Device
 from ...common import triton_support
-from . import flash, fused_sdpa, splitk
+from . import flash, fused_sdpa, hopper, inference, splitk
 from .base import SHARED_FEATURES, Backend, Plan, length_faults
-
-
-def _takes_flash(spec: AttentionSpec, device: Device) -> bool:
-    return spec.uses(*flash.FEATURES) or flash.is_prefill(spec, device)
 
 
 class TritonBackend(Backend):
@@ -25,10 +21,14 @@ class TritonBackend(Backend):
         return super().why_not(spec, device) + length_faults(spec)
 
     def why_slower(self, call: AttentionCall, spec: AttentionSpec, device: Device) -> list[str]:
-        is_slower = _takes_flash(spec, device) and fused_sdpa.takes_cudnn(call, spec, device)
+        # The flag compares cuDNN with the portable kernels, which still run the backward pass.
+        is_portable = spec.uses(*flash.FEATURES) or (
+            inference.is_prefill(spec, device) and bool(hopper.why_not(call, spec, device))
+        )
+        is_slower = is_portable and fused_sdpa.takes_cudnn(call, spec, device)
         return ["the tuning table has cuDNN as faster for plain, dense work"] * is_slower
 
     def plan(self, call: AttentionCall, spec: AttentionSpec, device: Device) -> Plan:
         device = triton_support.scheduled_as(device)
-        plan = flash.plan if _takes_flash(spec, device) else splitk.plan
+        plan = flash.plan if spec.uses(*flash.FEATURES) else inference.plan
         return plan(call, spec, device)

@@ -36,7 +36,7 @@ def _error(q: Tensor, k: Tensor, v: Tensor, k_format: str, v_format: str) -> flo
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("file", type=Path, help="from benchmarks.capture_activations")
+    parser.add_argument("file", type=Path, help="from benchmarks.accuracy.capture_activations")
     captured = torch.load(parser.parse_args().file, weights_only=True)
     layers = [[x.float() for x in tensors] for tensors in captured.values()]
     print("| format | bytes for a head of 128 | K and V | K alone | V alone | V, with K in int8 |")

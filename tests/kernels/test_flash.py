@@ -10,7 +10,8 @@ from torch.autograd import forward_ad
 import accel
 from accel._calls.attention import AttentionCall
 from accel._calls.schema import flatten
-from accel.op_builder.attention.backends import flash_run, fused_sdpa
+from accel.kernels.attention.arguments import WHOLE_CALL
+from accel.op_builder.attention.backends import flash_run, fused_sdpa, hopper, inference
 from examples import meanflow
 from tests.support import oracle
 from tests.support.caches import in_kind
@@ -51,7 +52,8 @@ def prefill_call(number, dtypes):
 
 @pytest.fixture
 def always_prefill(monkeypatch, forgetful):
-    monkeypatch.setattr("accel.op_builder.attention.backends.flash.is_prefill", lambda *_: True)
+    monkeypatch.setattr(inference, "_divide", lambda *_, **__: (WHOLE_CALL, None))
+    monkeypatch.setattr(hopper, "why_not", lambda *_: ["is switched off"])
 
 
 @pytest.mark.parametrize("number", range(16))

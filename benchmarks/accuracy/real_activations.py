@@ -21,7 +21,7 @@ def plain_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("file", type=Path, help="from benchmarks.capture_activations")
+    parser.add_argument("file", type=Path, help="from benchmarks.accuracy.capture_activations")
     device = accel.get_accelerator().device()
     layers = torch.load(parser.parse_args().file, map_location=device, weights_only=True)
     print("| layer | dtype | queries | accel's largest error | plain attention's | ratio |")

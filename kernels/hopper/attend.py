@@ -1,0 +1,242 @@
+"""The two consumer warp groups, which multiply on the tensor cores and run the softmax."""
+
+from typing import Any, NamedTuple
+
+import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import (
+    mbarrier,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
+
+from ..attention.addressing import rows_from
+from ..attention.arguments import Args
+from ..attention.scores import score_tile, tile_queries, visible_keys
+from ..attention.softmax import State, base2_step, base_e_max
+from ..common.memory import offset
+from .arguments import WARPGROUP_ROWS
+from .fetch import tile_start
+from .gluon import accumulator_layout
+from .results import store_piece
+from .rings import Ring, await_full, mark_free, next_piece, slot_of, tile_at
+from .schedule import Piece
+
+_ROWS = gl.constexpr(WARPGROUP_ROWS)
+
+
+class Operands(NamedTuple):
+    q: Ring
+    k: Ring
+    v: Ring
+    k_scales: Any
+    """For each slot of `k`, its keys' own scales, if they have any."""
+    turns: Any
+    """A barrier for each consumer, which says that the other has issued its products."""
+
+
+class Scoring(NamedTuple):
+    """What turns a piece's products into scores."""
+
+    rows: Any
+    inner_start: Any
+    inner_end: Any
+    """Every row sees the keys from `inner_start` to `inner_end`, so those need no mask."""
+    head_scale: Any
+
+
+@gluon.jit
+def _multiply_keys(x: Operands, q_count: gl.tensor, count: gl.tensor, C: gl.constexpr) -> Any:
+    products = gl.full([_ROWS, C.block_n], 0.0, gl.float32, accumulator_layout(C.block_n))
+    for part in gl.static_range(len(x.k.parts)):
+        q, k = tile_at(x.q, q_count, part), tile_at(x.k, count, part).permute((1, 0))
+        products = warpgroup_mma(q, k, products, use_acc=part > 0, is_async=True)
+    return products
+
+
+@gluon.jit
+def _softmax(
+    args: Args,
+    piece: Piece,
+    scoring: Scoring,
+    x: Operands,
+    step: gl.tensor,
+    count: gl.tensor,
+    products: gl.tensor,
+    old_max: gl.tensor,
+    C: gl.constexpr,
+) -> Any:
+    """`base2_step` on a finished product. It frees K's slot, unless V lies there too."""
+    columns: gl.constexpr = gl.SliceLayout(0, accumulator_layout(C.block_n))
+    if C.k.per_token:
+        products *= x.k_scales.index(slot_of(x.k, count)).load(columns)[None, :]
+    elif C.k.per_head:
+        products *= scoring.head_scale
+    if not C.v_in_k:
+        mark_free(x.k, count)
+
+    seq, first = piece.seq, tile_start(piece, step, C)
+    within = gl.arange(0, C.block_n, columns)
+    if not C.defers_scale:
+        products *= args.term.scale
+        products = score_tile(
+            args, seq, scoring.rows, first + within, piece.end_key, products, False
+        )
+    if first < scoring.inner_start or first + C.block_n > scoring.inner_end:
+        # Bits 1 and 2 of a column come from the lane. The other bits are constants to compare with.
+        own_first, column = (first + (within & 6))[None, :], (within & ~6)[None, :]
+        start, end = visible_keys(args, seq, scoring.rows.query, scoring.rows.query)
+        is_seen = column < gl.minimum(end, piece.end_key)[:, None] - own_first
+        if C.hides_early_keys:
+            is_seen &= column >= start[:, None] - own_first
+        products = gl.where(is_seen, products, float("-inf"))
+    return base2_step(old_max, products, args.term.scale if C.defers_scale else 1.0)
+
+
+@gluon.jit
+def _as_operand(weights: gl.tensor, acc: gl.tensor, C: gl.constexpr) -> gl.tensor:
+    """Rounds the weights in pairs. Singly, each pair would be packed again in every iteration."""
+    BF16: gl.constexpr = "cvt.rn.bf16x2.f32 $0, $2, $1;"
+    PTX: gl.constexpr = BF16 if C.v_dtype == gl.bfloat16 else "cvt.rn.f16x2.f32 $0, $2, $1;"
+    p = gl.inline_asm_elementwise(PTX, "=r,r,r", [weights], C.v_dtype, is_pure=True, pack=2)
+    return gl.convert_layout(p, gl.DotOperandLayout(0, acc.type.layout, 2))
+
+
+@gluon.jit
+def _for_rows_of(acc: gl.tensor, x: gl.tensor) -> gl.tensor:
+    return gl.convert_layout(x, gl.SliceLayout(1, acc.type.layout), assert_trivial=True)
+
+
+@gluon.jit
+def _overlapped_loop(
+    args: Args,
+    piece: Piece,
+    scoring: Scoring,
+    x: Operands,
+    q_count: gl.tensor,
+    count: gl.tensor,
+    turn: gl.tensor,
+    takes_turns: gl.tensor,
+    state: State,
+    GROUP: gl.constexpr,
+    C: gl.constexpr,
+) -> State:
+    """Issues Q @ K for a tile together with P @ V for the one before, and runs the softmax while
+    the second multiplies. The consumers take turns to issue, so one's softmax hides the other's.
+    """
+    await_full(x.k, count)
+    products = warpgroup_mma_wait(0, [_multiply_keys(x, q_count, count, C)])
+    row_max, weights, _ = _softmax(args, piece, scoring, x, 0, count, products, state.row_max, C)
+    row_sum, p, acc = gl.sum(weights, 1), _as_operand(weights, state.acc, C), state.acc
+
+    for step in range(1, piece.tiles):
+        last = count + step - 1
+        await_full(x.k, last + 1)
+        mbarrier.wait(x.turns.index(GROUP), ((turn + (step - 1) * takes_turns) & 1) ^ (1 - GROUP))
+        pending_products = _multiply_keys(x, q_count, last + 1, C)
+        await_full(x.v, last)
+        pending_acc = warpgroup_mma(p, tile_at(x.v, last, 0), acc, is_async=True)
+        mbarrier.arrive(x.turns.index(1 - GROUP), pred=takes_turns)
+
+        products = warpgroup_mma_wait(1, [pending_products])
+        row_max, weights, rescale = _softmax(
+            args, piece, scoring, x, step, last + 1, products, row_max, C
+        )
+        row_sum = row_sum * rescale + gl.sum(weights, 1)
+        await_full(x.v, last)  # Already true. The branch keeps ptxas from hoisting the next wait.
+        acc, p = warpgroup_mma_wait(0, [pending_acc, p])
+        mark_free(x.v, last)
+        p, acc = _as_operand(weights, acc, C), acc * _for_rows_of(acc, rescale)[:, None]
+
+    mark_free(x.q, q_count)
+    last = count + piece.tiles - 1
+    await_full(x.v, last)
+    acc, p = warpgroup_mma_wait(0, [warpgroup_mma(p, tile_at(x.v, last, 0), acc, is_async=True), p])
+    mark_free(x.v, last)
+    return State(row_max, row_sum, acc)
+
+
+@gluon.jit
+def _latent_loop(
+    args: Args,
+    piece: Piece,
+    scoring: Scoring,
+    x: Operands,
+    q_count: gl.tensor,
+    count: gl.tensor,
+    state: State,
+    GROUP: gl.constexpr,
+    C: gl.constexpr,
+) -> State:
+    """For MLA. Only two tiles fit, so each is finished before the next, which is still loading."""
+    row_max, row_sum, acc = state.row_max, state.row_sum, state.acc
+    WIDTH: gl.constexpr = acc.shape[1]
+    for step in tl.range(piece.tiles, disable_licm=True):
+        await_full(x.k, count + step)
+        products = warpgroup_mma_wait(0, [_multiply_keys(x, q_count, count + step, C)])
+        row_max, weights, rescale = _softmax(
+            args, piece, scoring, x, step, count + step, products, row_max, C
+        )
+        row_sum = row_sum * rescale + gl.sum(weights, 1)
+        p, acc = _as_operand(weights, acc, C), acc * _for_rows_of(acc, rescale)[:, None]
+        v = tile_at(x.k, count + step, 0).slice(GROUP * WIDTH, WIDTH, 1)
+        acc, p = warpgroup_mma_wait(0, [warpgroup_mma(p, v, acc, is_async=True), p])
+        mark_free(x.k, count + step)
+    mark_free(x.q, q_count)
+    return State(row_max, row_sum, acc)
+
+
+@gluon.jit
+def _head_scale(scales: gl.tensor, stride: gl.tuple, piece: Piece, EXISTS: gl.constexpr) -> Any:
+    return gl.load(scales + offset(piece.kv_head, stride[2])) if EXISTS else 1.0
+
+
+@gluon.jit
+def attend(args: Args, board: Ring, x: Operands, GROUP: gl.constexpr, C: gl.constexpr) -> None:
+    ROW_GROUP: gl.constexpr = GROUP % C.row_groups
+    WIDTH: gl.constexpr = C.v.block * C.row_groups // 2
+    # With a converter there are more threads, and too few registers for the widest instruction.
+    STEP: gl.constexpr = WIDTH if C.k.is_plain or WIDTH < 128 else 128
+    by_row: gl.constexpr = gl.SliceLayout(1, accumulator_layout(C.block_n))
+    pieces, count, turn = 0, 0, 0
+    piece = next_piece(board, pieces)
+    while tl.condition(piece.tiles > 0, disable_licm=True):  # Hoisted values would spill.
+        seq, q_count = piece.seq, pieces * C.row_groups + ROW_GROUP
+        first_row = piece.q_tile * C.rows + ROW_GROUP * _ROWS
+        has_two_groups = seq.q_len * C.group > piece.q_tile * C.rows + _ROWS
+        await_full(x.q, q_count)
+        if ROW_GROUP == 0 or has_two_groups:
+            first_query, last_query = tile_queries(seq, piece.q_tile, C)
+            start, end = visible_keys(args, seq, last_query, first_query)
+            rows = rows_from(seq, piece.kv_head, first_row, gl.arange(0, _ROWS, by_row), True, C)
+            k_scale = _head_scale(args.ptr.k_scales, args.stride.k_scales, piece, C.k.per_head)
+            scoring = Scoring(rows, start, gl.minimum(end, piece.end_key), k_scale)
+
+            zero = gl.zeros([_ROWS], gl.float32, by_row)
+            acc = gl.zeros([_ROWS, WIDTH], gl.float32, accumulator_layout(STEP))
+            state = State(zero - float("inf"), zero, acc)
+            if C.v_in_k:
+                state = _latent_loop(args, piece, scoring, x, q_count, count, state, GROUP, C)
+            else:
+                state = _overlapped_loop(
+                    args, piece, scoring, x, q_count, count, turn, has_two_groups, state, GROUP, C
+                )
+
+            row_max = base_e_max(state.row_max, args.term.scale if C.defers_scale else 1.0)
+            acc = state.acc * _head_scale(
+                args.ptr.v_scales, args.stride.v_scales, piece, C.v.per_head
+            )
+            state = State(_for_rows_of(acc, row_max), _for_rows_of(acc, state.row_sum), acc)
+            store_piece(args, piece, first_row, state, (GROUP - ROW_GROUP) * WIDTH, C)
+        else:
+            # With no rows, this group only keeps the rings turning.
+            mark_free(x.q, q_count)
+            for step in range(piece.tiles):
+                await_full(x.k, count + step)
+                mark_free(x.k, count + step)
+                await_full(x.v, count + step)
+                mark_free(x.v, count + step)
+        pieces, count = pieces + 1, count + piece.tiles
+        turn += (piece.tiles - 1) * has_two_groups
+        piece = next_piece(board, pieces)

@@ -1,0 +1,150 @@
+"""The fetching warps: one copies tiles of K by TMA, and one copies tiles of V.
+
+A piece's tiles are taken last first, so that the one with a causal mask leads.
+"""
+
+from typing import Any
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
+
+from ..attention.addressing import SeqInfo, page_of
+from ..attention.arguments import Args
+from ..attention.scores import visible_keys
+from ..common.memory import offset
+from .gluon import Shared, reinterpret, row_layout, strip_width, swizzled, tma_load
+from .rings import Ring, as_boxes, await_free, mark_full, next_piece, slot_of, tile_at
+from .schedule import Piece
+
+_ZEROED_ROWS = gl.constexpr(8)
+
+
+@gluon.jit
+def describe(
+    args: Args, cache: gl.tensor, stride: gl.tuple, S: gl.constexpr, C: gl.constexpr
+) -> Any:
+    """A TMA descriptor whose box is one strip of one run of keys."""
+    DTYPE: gl.constexpr = cache.dtype.element_ty
+    WIDTH: gl.constexpr = strip_width(S.block, DTYPE)
+    slots = C.page_size if C.page_size else args.size.slots
+    return tma.make_tensor_descriptor(
+        cache,
+        [args.grid.k_outer, args.size.kv_heads, slots, S.dim],
+        [offset(S.vector, stride[0]), offset(S.vector, stride[2]), offset(S.vector, stride[1]), 1],
+        [1, 1, C.page_run, WIDTH],
+        swizzled(WIDTH, DTYPE, 4),
+    )
+
+
+@gluon.jit
+def live_keys(args: Args, seq: SeqInfo) -> Any:
+    """The keys [low, high) that some query sees. Any other slot may hold NaN."""
+    low, high = visible_keys(args, seq, 0, seq.q_len - 1)
+    return low, gl.where(low < high, high, -(1 << 29))
+
+
+@gluon.jit
+def tile_start(piece: Piece, step: gl.tensor, C: gl.constexpr) -> gl.tensor:
+    return piece.first_key + (piece.tiles - 1 - step) * C.block_n
+
+
+@gluon.jit
+def _locate_runs(args: Args, seq: SeqInfo, first: gl.tensor, C: gl.constexpr) -> Any:
+    """Each run's outer index and slot. A run with no live key gets a slot that reads as zeros."""
+    low, high = live_keys(args, seq)
+    runs = ()
+    for run in gl.static_range(C.block_n // C.page_run):
+        key = first + run * C.page_run
+        is_live = (key < high) & (key + C.page_run > low)
+        outer, slot = seq.number * (args.grid.k_outer > 1), seq.row_start + seq.k_start + key
+        if C.page_size:
+            outer = page_of(args, seq, slot, is_live, C)
+            slot = (slot.to(gl.uint32) % C.page_size).to(gl.int32)
+        runs += ((outer, gl.where(is_live, slot, -C.page_run)),)
+    return runs
+
+
+@gluon.jit
+def _copy_tile(
+    source: tma.tensor_descriptor,
+    runs: gl.tuple,
+    kv_head: gl.tensor,
+    ring: Ring,
+    count: gl.tensor,
+    barrier: Shared,
+) -> None:
+    WIDTH: gl.constexpr = source.block_type.shape[3]
+    RUN: gl.constexpr = source.block_type.shape[2]
+    BLOCK: gl.constexpr = ring.parts[0].shape[2]
+    for part in gl.static_range(len(ring.parts)):
+        tile = tile_at(ring, count, part)
+        boxes = reinterpret(
+            tile,
+            tile.dtype,
+            [len(runs) * (tile.shape[1] // WIDTH), 1, 1, RUN, WIDTH],
+            source.layout,
+        )
+        for run in gl.static_range(len(runs)):
+            for strip in gl.static_range(tile.shape[1] // WIDTH):
+                corner = [runs[run][0], kv_head, runs[run][1], part * BLOCK + strip * WIDTH]
+                tma_load(source, corner, barrier, boxes.index(strip * len(runs) + run))
+
+
+@gluon.jit
+def _cuts_run(bound: gl.tensor, C: gl.constexpr) -> gl.tensor:
+    """Whether a bound, counted from a tile's start, lies inside one of the tile's runs."""
+    return (bound.to(gl.uint32) < C.block_n) & (bound.to(gl.uint32) % C.page_run != 0)
+
+
+@gluon.jit
+def _zero_dead_rows(tile: Shared, low: gl.tensor, high: gl.tensor, C: gl.constexpr) -> None:
+    """TMA copies whole runs, and a NaN in one would survive its weight of 0."""
+    boxes = as_boxes(tile, _ZEROED_ROWS)
+    PER_STRIP: gl.constexpr = C.block_n // _ZEROED_ROWS
+    layout: gl.constexpr = row_layout(boxes.shape[2], 128 // tile.dtype.primitive_bitwidth, 1)
+    within = gl.arange(0, _ZEROED_ROWS, gl.SliceLayout(1, layout))[:, None]
+    start = gl.maximum(low, 0) // C.page_run * C.page_run
+    end = gl.minimum(gl.cdiv(high, C.page_run) * C.page_run, C.block_n)
+    for first in range(start, end, _ZEROED_ROWS):
+        if first < low or first + _ZEROED_ROWS > high:
+            is_live = (first + within >= low) & (first + within < high)
+            for strip in gl.static_range(boxes.shape[0] // PER_STRIP):
+                box = boxes.index(strip * PER_STRIP + first // _ZEROED_ROWS)
+                box.store(gl.where(is_live, box.load(layout), 0).to(tile.dtype))
+    fence_async_shared()
+
+
+@gluon.jit
+def fetch(
+    args: Args, board: Ring, ring: Ring, is_wanted: Shared, IS_K: gl.constexpr, C: gl.constexpr
+) -> None:
+    S: gl.constexpr = C.k if IS_K else C.v
+    SPARE: gl.constexpr = ring.free.shape[0]
+    BYTES: gl.constexpr = C.block_n * (S.block + S.tail) * 16 // S.vector
+    source = describe(
+        args, args.ptr.k if IS_K else args.ptr.v, args.stride.k if IS_K else args.stride.v, S, C
+    )
+    pieces, count, spare_uses = 0, 0, 0
+    piece = next_piece(board, pieces)
+    while piece.tiles > 0:
+        low, high = live_keys(args, piece.seq)
+        for step in range(piece.tiles):
+            if IS_K:
+                mbarrier.arrive(is_wanted.index(0), pred=step == gl.maximum(piece.tiles - 2, 0))
+            first = tile_start(piece, step, C)
+            runs = _locate_runs(args, piece.seq, first, C)
+            holds_values: gl.constexpr = C.v_in_k or not IS_K
+            is_cut = (_cuts_run(low - first, C) | _cuts_run(high - first, C)) & holds_values
+            barrier = ring.full.index(gl.where(is_cut, SPARE, slot_of(ring, count)))
+            await_free(ring, count)
+            mbarrier.expect(barrier, BYTES)
+            _copy_tile(source, runs, piece.kv_head, ring, count, barrier)
+            if is_cut:
+                mbarrier.wait(barrier, spare_uses & 1)
+                _zero_dead_rows(tile_at(ring, count, 0), low - first, high - first, C)
+                mark_full(ring, count)
+                spare_uses += 1
+            count += 1
+        pieces += 1
+        piece = next_piece(board, pieces)

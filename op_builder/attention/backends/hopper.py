@@ -1,0 +1,105 @@
+"""Says when the Hopper kernel can serve a forward pass, and binds it."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+from torch import Tensor
+
+from accel._calls.attention import QUANTIZED, AttentionCall, AttentionSpec
+from accel._common.torch_state import GRADIENTS
+from accel._platform import env
+from accel._platform.device import Device, capabilities
+from accel._quant.formats import Encoding
+from accel._quant.kv import data_of
+from accel.kernels.attention.arguments import Extras, Part
+from accel.kernels.quant.decoders import bytes_to_fp16_ptx
+from accel.kernels.quant.storage import starts_with
+from accel.kernels.runtime.layout import is_aligned_to
+from accel.kernels.runtime.sizes import cdiv
+from ...common import triton_support
+from ...common.errors import BackendError, warn_once
+from .base import Stage
+
+T = TypeVar("T")
+
+_FEATURES = {
+    "kv_lens", "kv_starts", "block_table", "cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q",
+    "max_seqlen_k", "scale", "causal", "window", "align", "alibi_slopes", "softcap", "sinks",
+    "return_lse", "out_dtype", "prefixes", QUANTIZED, GRADIENTS,
+}  # fmt: skip
+_OLDEST_TRITON = (3, 6)
+_LEAST_PAGE = 8  # The rows over which shared memory's swizzle repeats.
+_MOST_HEAD_DIM = 256
+_LATENT_DIMS = (576, 512)
+LEAST_PRODUCTS = 0
+"""Multiply-adds in Q @ K.T, at most, below which one plain launch is quicker than these three."""
+
+
+def is_latent(spec: AttentionSpec) -> bool:
+    return (spec.head_dim, spec.value_dim) == _LATENT_DIMS
+
+
+def _is_readable(encoding: Encoding | None) -> bool:
+    return encoding is None or not (
+        bytes_to_fp16_ptx(encoding.format) is None or encoding.has_shift
+    )
+
+
+def _fits_tma(x: Tensor) -> bool:
+    return is_aligned_to(x, 16) and x.shape[-1] * x.element_size() % 16 == 0
+
+
+def why_not(call: AttentionCall, spec: AttentionSpec, device: Device) -> list[str]:
+    if not capabilities(device).has_wgmma or env.interpreting():
+        return ["needs a Hopper GPU"]
+    q, k, v = (data_of(x) for x in (call.q, call.k, call.v))
+    encodings = spec.k_encoding, spec.v_encoding
+    shares_v = k.stride() == v.stride() and starts_with(call.k, call.v) and not any(encodings)
+    rows = spec.queries * spec.q_heads * (1 if spec.packed_q else spec.batch)
+    needs = {
+        "Triton 3.6 or newer": triton_support.version() >= _OLDEST_TRITON,
+        "fp16 or bf16 queries": spec.dtype.itemsize == 2,
+        f"head sizes up to {_MOST_HEAD_DIM}, or MLA's plain 576 with V its first 512": (
+            max(spec.head_dim, spec.value_dim) <= _MOST_HEAD_DIM or (is_latent(spec) and shares_v)
+        ),
+        "K and V both plain, or both fp8 or int8 with no shift": (
+            all(map(_is_readable, encodings)) and all(encodings) == any(encodings)
+        ),
+        f"pages of a multiple of {_LEAST_PAGE} slots": spec.page_size % _LEAST_PAGE == 0,
+        "heads of adjacent elements, aligned to 16 bytes": all(map(_fits_tma, (q, k, v))),
+        "under 2^31 rows of queries": (spec.batch + 2) * cdiv(rows, 64) + rows < 1 << 31,
+        "a larger call": rows * min(spec.max_keys, spec.slots) * spec.head_dim > LEAST_PRODUCTS,
+    }
+    others = [f"does not support {name}" for name in spec.features if name not in _FEATURES]
+    return others + [f"needs {need}" for need, is_met in needs.items() if not is_met]
+
+
+def trying_first(
+    call: AttentionCall, spec: AttentionSpec, device: Device, plan: Callable[[list[str]], T]
+) -> T:
+    """`plan` takes the reasons against the Hopper kernel. A failure to build it becomes one."""
+    reasons = why_not(call, spec, device)
+    try:
+        return plan(reasons)
+    except BackendError as error:
+        if reasons:
+            raise
+        portable = plan([str(error)])
+        warn_once(str(error), f"Using the portable kernel in place of Hopper's: {error}")
+        return portable
+
+
+def notes(reasons: list[str], device: Device) -> list[str]:
+    is_worth_saying = reasons and capabilities(device).has_wgmma
+    return [f"the Hopper kernel {'; '.join(reasons)}"] if is_worth_saying else []
+
+
+def stage(
+    call: AttentionCall, spec: AttentionSpec, extras: Extras, device: Device, part: Part
+) -> Stage:
+    with triton_support.building():
+        from accel.kernels.hopper.launch import Hopper
+
+        launch = Hopper(call, spec, extras, device, part)
+        note = "the Hopper kernel" + ", which may split keys" * bool(launch.merge)
+        return Stage(launch.bind(), launch.config, None, launch.scratch_bytes, [note])

@@ -1,0 +1,124 @@
+"""The Hopper launches that are plain Triton, on any device. Torch stands in for the Gluon one."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from accel._calls.attention import AttentionCall
+from accel._calls.validate import validate
+from accel._platform.device import TARGETS
+from tests.support import oracle
+from tests.support.harness import DEVICE, NAN, assert_lse_matches, assert_matches
+from tests.support.steps import step, without_nan
+
+triton = pytest.importorskip("triton", "3.6")
+
+import triton.language as tl  # noqa: E402
+
+from accel.kernels.attention.arguments import Args  # noqa: E402
+from accel.kernels.hopper import launch  # noqa: E402
+from accel.kernels.hopper.schedule import describe_piece, find_sequence, total_of  # noqa: E402
+from accel.kernels.runtime.kernel import Runtime  # noqa: E402
+
+CARD = replace(TARGETS["sm90"], compute_units=12)
+MOST_PIECES = 512
+
+
+@triton.jit
+def list_pieces(ptr, stride, size, term, grid, C: tl.constexpr):
+    """Leaves each piece of both queues as a row of 8 numbers in `lse`."""
+    args, row = Args(ptr, stride, size, term, grid), ptr.lse
+    for queue in tl.static_range(2):
+        for ticket in range(total_of(args, queue)):
+            b, number = find_sequence(args, queue, ticket, size.batch * 0, tl.arange(0, 4))
+            x = describe_piece(args, b, number, C)
+            fields = (
+                x.seq.q_start,
+                x.seq.q_len,
+                b,
+                x.kv_head,
+                x.q_tile,
+                x.first_key,
+                x.end_key,
+                x.partial,
+            )
+            for i in tl.static_range(8):
+                tl.store(row + i, fields[i].to(tl.float32))
+            row += 8
+
+
+def attend_by_pieces(call):
+    """Each piece's result comes from the oracle. Also returns the pieces."""
+    spec, variant = validate(call), launch._variant
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(launch, "_variant", lambda *x: replace(variant(*x), overlap_launch=False))
+        hopper = launch.Hopper(call, spec, {}, CARD)
+    C, stream = hopper.variant, Runtime(DEVICE).current_stream()
+    out, lse = call.q.new_full(spec.out_shape, NAN), torch.full(spec.lse_shape, NAN, device=DEVICE)
+    schedule = torch.full([hopper._integers], -7, dtype=torch.int32, device=DEVICE)
+    partials = torch.full([hopper._floats], NAN, device=DEVICE) if hopper.merge else None
+
+    def run(function, programs, lse):
+        kernel = replace(hopper.schedule, function=function, options=())
+        kernel.bind(DEVICE, programs, *hopper._scalars)(
+            stream, (*call.tensors, out, lse, schedule, partials)
+        )
+
+    listed = torch.full((MOST_PIECES, 8), NAN, device=DEVICE)
+    run(hopper.schedule.function, 1, lse)
+    run(list_pieces, 1, listed)
+    pieces = listed[~listed[:, 0].isnan()].int().tolist()
+
+    clean = call._replace(k=without_nan(call.k), v=without_nan(call.v), return_lse=False)
+    keys, parts = torch.arange(spec.max_keys, device=DEVICE) - (call.kv_starts is not None) * 5, {}
+    for q_start, q_len, _, kv_head, q_tile, first, end, partial in pieces:
+        if (first, end) not in parts:
+            only = (keys >= first) & (keys < end)
+            parts[first, end] = oracle.attention(*clean[:3], **clean.options, bias=only)
+        row = torch.arange(q_tile * C.rows, min((q_tile + 1) * C.rows, q_len * C.group))
+        token, head = q_start + row // C.group, kv_head * C.group + row % C.group
+        own_out, own_lse = parts[first, end][0][token, head], parts[first, end][1][head, token]
+        if partial < 0:
+            assert lse[head, token].isnan().all(), "two pieces write one row"
+            out[token, head], lse[head, token] = own_out.to(out.dtype), own_lse.float()
+        else:
+            rows = partials.view(-1, C.partial_size)
+            assert rows[partial + row].isnan().all(), "two pieces write one row"
+            state = torch.cat([own_out, own_lse[:, None], own_lse.isfinite()[:, None]], 1)
+            rows[partial + row, : C.v.block + 2] = state.float()
+    if hopper.merge:
+        run(hopper.merge.function, 3, lse)
+    expected = oracle.attention(*clean[:3], **clean.options)
+    assert_matches(out, expected[0])
+    assert_lse_matches(lse, expected[1])
+    return pieces
+
+
+def call_of(lengths, **options):
+    q, k, v, options = step(lengths, dims=(64, 64), **options)
+    return AttentionCall(q, k, v, return_lse=True, **options)
+
+
+@settings(max_examples=15, derandomize=True, deadline=None, database=None)
+@given(
+    st.lists(
+        st.tuples(st.sampled_from([0, 1, 16, 17, 45]), st.integers(0, 2200)), min_size=1, max_size=5
+    ),
+    st.sampled_from([{}, {"causal": True}, {"window": (600, 3), "start": 5}]),
+    st.sampled_from([(4, 1), (6, 2)]),
+)
+def test_the_pieces_cover_every_row_and_key_once(lengths, options, heads):
+    attend_by_pieces(call_of(lengths, heads=heads, margin=1, **options))
+
+
+def test_a_lone_long_sequence_is_split_to_fill_the_card():
+    assert len(attend_by_pieces(call_of([(64, 128 * 60)], heads=(4, 1)))) == CARD.compute_units
+
+
+def test_prompts_are_not_split_and_their_longest_pieces_come_first():
+    pieces = attend_by_pieces(call_of([(640, 640)], heads=(4, 1), causal=True))
+    ends = [end for *_, end, partial in pieces if partial < 0]
+    assert ends == list(range(640, 0, -32))
