@@ -63,7 +63,7 @@ def ours(x: Batch, **more: Any) -> Attend:
     window = (x.step.window - 1, 0) if x.step.window else None
     options = {"cu_seqlens_q": x.offsets, "max_seqlen_q": x.most_queries, "kv_lens": x.lens}
     options |= {"block_table": x.table, "causal": True, "window": window, **more}
-    return functools.partial(accel.attention, x.q, **options)  # type: ignore[call-overload]
+    return functools.partial(accel.attention, x.q, **options)
 
 
 def with_prefixes(x: Batch) -> Attend:

@@ -175,14 +175,25 @@ def query_offsets(args: Args, seq: SeqInfo, rows: Rows, C: tl.constexpr) -> tl.t
 
 
 @triton.jit
+def _table_entry(
+    args: Args, seq: SeqInfo, slot: tl.tensor, mask: tl.tensor, C: tl.constexpr
+) -> tl.tensor:
+    stride = args.stride.block_table
+    table = args.ptr.block_table + offset(seq.number, stride[0])
+    return tl.load(table + offset(slot.to(tl.uint32) // C.page_size, stride[1]), mask)
+
+
+@triton.jit
+def _valid_page(args: Args, entry: tl.tensor) -> tl.tensor:
+    return _clamp(entry, 0, args.size.pages - 1)
+
+
+@triton.jit
 def page_of(
     args: Args, seq: SeqInfo, slot: tl.tensor, mask: tl.tensor, C: tl.constexpr
 ) -> tl.tensor:
     """The page that holds the sequence's `slot`. Where `mask` is false, it is any valid page."""
-    stride = args.stride.block_table
-    table = args.ptr.block_table + offset(seq.number, stride[0])
-    page = tl.load(table + offset(slot.to(tl.uint32) // C.page_size, stride[1]), mask)
-    return _clamp(page, 0, args.size.pages - 1)
+    return _valid_page(args, _table_entry(args, seq, slot, mask, C))
 
 
 @triton.jit
@@ -192,11 +203,12 @@ def find_pages(args: Args, seq: SeqInfo, first: tl.tensor, end: tl.tensor, C: tl
         return seq.number
     else:
         leader = tl.minimum(first + tl.arange(0, C.block_n // C.page_run) * C.page_run, end - 1)
-        return page_of(args, seq, seq.k_start + leader, None, C)
+        return _table_entry(args, seq, seq.k_start + leader, None, C)
 
 
 @triton.jit
 def keys_in_pages(
+    args: Args,
     seq: SeqInfo,
     kv_head: tl.tensor,
     pages: tl.tensor,
@@ -209,11 +221,13 @@ def keys_in_pages(
 
     Keys from `end` on repeat the last key. Masking their scores is cheaper than a masked load.
     """
+    if C.page_size and C.page_run > 1:  # Shows the compiler that a key's slot in its run is fixed.
+        first = (tl.cast(first, tl.uint32) // C.page_run * C.page_run).to(tl.int32)
     keys = first + tl.arange(0, C.block_n)
     slot = seq.row_start + seq.k_start + (tl.minimum(keys, end - 1) if MAY_END else keys)
     slot = slot.to(tl.uint32)
     if C.page_size:
-        slot %= C.page_size
+        pages, slot = _valid_page(args, pages), slot % C.page_size
         if C.page_run > 1:
             runs = tl.broadcast_to(pages[:, None], [C.block_n // C.page_run, C.page_run])
             pages = tl.reshape(runs, [C.block_n])
@@ -231,7 +245,7 @@ def find_keys(
     MAY_END: tl.constexpr = True,
 ) -> Place:
     pages = find_pages(args, seq, first, end, C)
-    return keys_in_pages(seq, kv_head, pages, first, end, C, MAY_END)
+    return keys_in_pages(args, seq, kv_head, pages, first, end, C, MAY_END)
 
 
 @triton.jit

@@ -54,7 +54,7 @@ def _fold_keys(
     for step in range(start, end, C.block_n):
         first = tile_at(span, step, IS_EDGE)
         keys = first + tl.arange(0, C.block_n)
-        place = keys_in_pages(seq, kv_head, pages, first, span.end, C, IS_EDGE)
+        place = keys_in_pages(args, seq, kv_head, pages, first, span.end, C, IS_EDGE)
         pages = find_pages(args, seq, tile_at(span, step + C.block_n, IS_EDGE), span.end, C)
         if C.descriptors:
             block, v = read_keys(args, source, first, place, C)

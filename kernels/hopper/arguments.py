@@ -44,5 +44,7 @@ class HopperVariant(Tiles):
     partial_size: int
     """Floats in one row of a partial result: the accumulator, the row max and the row sum."""
     merge_rows: int
+    merge_splits: int
+    """The merge kernel reads `merge_rows` rows of `merge_splits` splits at a time."""
     overlap_launch: bool = True
     """False only in the interpreter, which runs the two plain Triton kernels."""

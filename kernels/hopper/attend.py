@@ -6,6 +6,7 @@ import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
+    fence_async_shared,
     mbarrier,
     warpgroup_mma,
     warpgroup_mma_wait,
@@ -20,7 +21,7 @@ from .arguments import WARPGROUP_ROWS
 from .fetch import tile_start
 from .gluon import accumulator_layout
 from .results import store_piece
-from .rings import Ring, await_full, mark_free, next_piece, slot_of, tile_at
+from .rings import Ring, await_free, await_full, mark_free, mark_full, next_piece, slot_of, tile_at
 from .schedule import Piece
 
 _ROWS = gl.constexpr(WARPGROUP_ROWS)
@@ -30,7 +31,7 @@ class Operands(NamedTuple):
     q: Ring
     k: Ring
     v: Ring
-    k_scales: Any
+    scales: Any
     """For each slot of `k`, its keys' own scales, if they have any."""
     turns: Any
     """A barrier for each consumer, which says that the other has issued its products."""
@@ -70,7 +71,7 @@ def _softmax(
     """`base2_step` on a finished product. It frees K's slot, unless V lies there too."""
     columns: gl.constexpr = gl.SliceLayout(0, accumulator_layout(C.block_n))
     if C.k.per_token:
-        products *= x.k_scales.index(slot_of(x.k, count)).load(columns)[None, :]
+        products *= x.scales.index(slot_of(x.k, count)).load(columns)[None, :]
     elif C.k.per_head:
         products *= scoring.head_scale
     if not C.v_in_k:
@@ -147,7 +148,8 @@ def _overlapped_loop(
         await_full(x.v, last)  # Already true. The branch keeps ptxas from hoisting the next wait.
         acc, p = warpgroup_mma_wait(0, [pending_acc, p])
         mark_free(x.v, last)
-        p, acc = _as_operand(weights, acc, C), acc * _for_rows_of(acc, rescale)[:, None]
+        p = _as_operand(weights, acc, C)
+        acc *= _for_rows_of(acc, rescale)[:, None]
 
     mark_free(x.q, q_count)
     last = count + piece.tiles - 1
@@ -158,7 +160,7 @@ def _overlapped_loop(
 
 
 @gluon.jit
-def _latent_loop(
+def _leading_loop(
     args: Args,
     piece: Piece,
     scoring: Scoring,
@@ -166,24 +168,50 @@ def _latent_loop(
     q_count: gl.tensor,
     count: gl.tensor,
     state: State,
-    GROUP: gl.constexpr,
     C: gl.constexpr,
 ) -> State:
-    """For MLA. Only two tiles fit, so each is finished before the next, which is still loading."""
+    """MLA's first consumer. It forms the weights for both, and takes the first half of V."""
     row_max, row_sum, acc = state.row_max, state.row_sum, state.acc
-    WIDTH: gl.constexpr = acc.shape[1]
-    for step in tl.range(piece.tiles, disable_licm=True):
+    for step in tl.range(piece.tiles, disable_licm=True):  # Hoisted descriptors would spill.
         await_full(x.k, count + step)
         products = warpgroup_mma_wait(0, [_multiply_keys(x, q_count, count + step, C)])
         row_max, weights, rescale = _softmax(
             args, piece, scoring, x, step, count + step, products, row_max, C
         )
-        row_sum = row_sum * rescale + gl.sum(weights, 1)
-        p, acc = _as_operand(weights, acc, C), acc * _for_rows_of(acc, rescale)[:, None]
-        v = tile_at(x.k, count + step, 0).slice(GROUP * WIDTH, WIDTH, 1)
-        acc, p = warpgroup_mma_wait(0, [warpgroup_mma(p, v, acc, is_async=True), p])
+        row_sum, p = row_sum * rescale + gl.sum(weights, 1), _as_operand(weights, acc, C)
+
+        await_free(x.v, count + step)
+        tile_at(x.v, count + step, 0).store(p)
+        x.scales.index(0).store(rescale)
+        x.scales.index(1).store(row_max)
+        x.scales.index(2).store(row_sum)
+        fence_async_shared()
+        mark_full(x.v, count + step)
+
+        v = tile_at(x.k, count + step, 0).slice(0, acc.shape[1], 1)
+        pending_acc = warpgroup_mma(p, v, acc * _for_rows_of(acc, rescale)[:, None], is_async=True)
+        acc, p = warpgroup_mma_wait(0, [pending_acc, p])
         mark_free(x.k, count + step)
     mark_free(x.q, q_count)
+    return State(row_max, row_sum, acc)
+
+
+@gluon.jit
+def _following_loop(piece: Piece, x: Operands, count: gl.tensor, state: State) -> State:
+    """MLA's second consumer. It multiplies the first one's weights by the second half of V."""
+    row_max, row_sum, acc = state.row_max, state.row_sum, state.acc
+    for step in range(piece.tiles):
+        await_full(x.k, count + step)
+        await_full(x.v, count + step)
+        acc *= x.scales.index(0).load(gl.SliceLayout(1, acc.type.layout))[:, None]
+        row_max = x.scales.index(1).load(row_max.type.layout)
+        row_sum = x.scales.index(2).load(row_sum.type.layout)
+        v = tile_at(x.k, count + step, 0).slice(acc.shape[1], acc.shape[1], 1)
+        acc = warpgroup_mma_wait(
+            0, [warpgroup_mma(tile_at(x.v, count + step, 0), v, acc, is_async=True)]
+        )
+        mark_free(x.k, count + step)
+        mark_free(x.v, count + step)
     return State(row_max, row_sum, acc)
 
 
@@ -205,7 +233,8 @@ def attend(args: Args, board: Ring, x: Operands, GROUP: gl.constexpr, C: gl.cons
         seq, q_count = piece.seq, pieces * C.row_groups + ROW_GROUP
         first_row = piece.q_tile * C.rows + ROW_GROUP * _ROWS
         has_two_groups = seq.q_len * C.group > piece.q_tile * C.rows + _ROWS
-        await_full(x.q, q_count)
+        if GROUP == ROW_GROUP:
+            await_full(x.q, q_count)
         if ROW_GROUP == 0 or has_two_groups:
             first_query, last_query = tile_queries(seq, piece.q_tile, C)
             start, end = visible_keys(args, seq, last_query, first_query)
@@ -216,8 +245,10 @@ def attend(args: Args, board: Ring, x: Operands, GROUP: gl.constexpr, C: gl.cons
             zero = gl.zeros([_ROWS], gl.float32, by_row)
             acc = gl.zeros([_ROWS, WIDTH], gl.float32, accumulator_layout(STEP))
             state = State(zero - float("inf"), zero, acc)
-            if C.v_in_k:
-                state = _latent_loop(args, piece, scoring, x, q_count, count, state, GROUP, C)
+            if C.v_in_k and GROUP == 0:
+                state = _leading_loop(args, piece, scoring, x, q_count, count, state, C)
+            elif C.v_in_k:
+                state = _following_loop(piece, x, count, state)
             else:
                 state = _overlapped_loop(
                     args, piece, scoring, x, q_count, count, turn, has_two_groups, state, GROUP, C

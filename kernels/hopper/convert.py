@@ -7,10 +7,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
-from ..attention.addressing import page_of
 from ..attention.arguments import Args
-from ..common.memory import Place, token_offsets
-from .fetch import live_keys, tile_start
+from ..common.memory import token_offsets
+from .fetch import live_places, tile_start
 from .gluon import Shared, row_layout, vector_layout
 from .rings import Ring, await_free, await_full, mark_free, mark_full, next_piece, slot_of, tile_at
 from .schedule import Piece
@@ -22,15 +21,9 @@ _ELEMENTS = gl.constexpr(4096)  # Converted at a time, to fit this role's few re
 def _load_scales(
     args: Args, scales: gl.tensor, stride: gl.tuple, piece: Piece, step: gl.tensor, C: gl.constexpr
 ) -> gl.tensor:
-    seq = piece.seq
-    low, high = live_keys(args, seq)
     keys = tile_start(piece, step, C) + gl.arange(0, C.block_n, vector_layout(1, 4))
-    is_live = (keys >= low) & (keys < high)
-    outer, slot = seq.number, seq.row_start + seq.k_start + keys
-    if C.page_size:
-        outer, slot = page_of(args, seq, slot, is_live, C), slot % C.page_size
-    address = scales + token_offsets(stride, Place(outer, slot, piece.kv_head))
-    return gl.load(address, is_live, other=0.0)
+    place, is_live = live_places(args, piece, keys, C)
+    return gl.load(scales + token_offsets(stride, place), is_live, other=0.0)
 
 
 @gluon.jit

@@ -12,11 +12,12 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from ..attention.addressing import SeqInfo, page_of
 from ..attention.arguments import Args
 from ..attention.scores import visible_keys
-from ..common.memory import offset
+from ..common.memory import Place, offset
 from .gluon import Shared, reinterpret, row_layout, strip_width, swizzled, tma_load
 from .rings import Ring, as_boxes, await_free, mark_full, next_piece, slot_of, tile_at
 from .schedule import Piece
 
+_NOTICE = gl.constexpr(3)  # Tiles left to fetch when the next piece is asked for.
 _ZEROED_ROWS = gl.constexpr(8)
 
 
@@ -116,6 +117,18 @@ def _zero_dead_rows(tile: Shared, low: gl.tensor, high: gl.tensor, C: gl.constex
 
 
 @gluon.jit
+def live_places(args: Args, piece: Piece, keys: gl.tensor, C: gl.constexpr) -> Any:
+    """Where `keys` lie, and which of them may be read."""
+    seq = piece.seq
+    low, high = live_keys(args, seq)
+    is_live = (keys >= low) & (keys < high)
+    outer, slot = seq.number, seq.row_start + seq.k_start + keys
+    if C.page_size:
+        outer, slot = page_of(args, seq, slot, is_live, C), slot % C.page_size
+    return Place(outer, slot, piece.kv_head), is_live
+
+
+@gluon.jit
 def fetch(
     args: Args, board: Ring, ring: Ring, is_wanted: Shared, IS_K: gl.constexpr, C: gl.constexpr
 ) -> None:
@@ -131,7 +144,9 @@ def fetch(
         low, high = live_keys(args, piece.seq)
         for step in range(piece.tiles):
             if IS_K:
-                mbarrier.arrive(is_wanted.index(0), pred=step == gl.maximum(piece.tiles - 2, 0))
+                mbarrier.arrive(
+                    is_wanted.index(0), pred=step == gl.maximum(piece.tiles - _NOTICE, 0)
+                )
             first = tile_start(piece, step, C)
             runs = _locate_runs(args, piece.seq, first, C)
             holds_values: gl.constexpr = C.v_in_k or not IS_K

@@ -14,7 +14,9 @@ from .attend import Operands, attend
 from .convert import convert
 from .dispatch import dispatch
 from .fetch import fetch
-from .rings import new_barriers, new_board, new_ring
+from .gluon import swizzled
+from .queries import gather_queries
+from .rings import Ring, new_barriers, new_board, new_ring
 
 _ROWS = gl.constexpr(WARPGROUP_ROWS)
 
@@ -31,41 +33,49 @@ def hopper_forward(
     args = Args(ptr, stride, size, term, grid)
     K: gl.constexpr = C.k
     V: gl.constexpr = C.v
-    q = new_ring(C.q_stages, _ROWS, K, C.dtype, 2 // C.row_groups)
+    q = new_ring(C.q_stages, _ROWS, K, C.dtype, 1)
     k = new_ring(C.stages, C.block_n, K, C.dtype, 2)
-    v = k if C.v_in_k else new_ring(C.stages, C.block_n, V, C.v_dtype, 2)
+    if C.v_in_k:
+        weights = gl.allocate_shared_memory(
+            C.dtype, [1, _ROWS, C.block_n], swizzled(C.block_n, C.dtype)
+        )
+        v = Ring((weights,), new_barriers(1, 1), new_barriers(1, 1))
+    else:
+        v = new_ring(C.stages, C.block_n, V, C.v_dtype, 2)
     scale_layout: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
     scales = gl.allocate_shared_memory(gl.float32, [C.stages + 1, C.block_n], scale_layout)
     x, is_wanted = Operands(q, k, v, scales, new_barriers(2, 1)), new_barriers(1, 1)
 
     # The registers of a consumer, a converter and a single warp must add up to a thread's 512.
     if C.v_in_k:
-        board = new_board(3)
-        gl.warp_specialize(
-            [
-                (attend, (args, board, x, 0, C)),
-                (attend, (args, board, x, 1, C)),
-                (dispatch, (args, board, q, is_wanted, C)),
-                (fetch, (args, board, k, is_wanted, True, C)),
-            ],
-            [4, 1, 1],
-            [224, 56, 56],
-        )
-    elif C.k.is_plain:
         board = new_board(4)
         gl.warp_specialize(
             [
                 (attend, (args, board, x, 0, C)),
                 (attend, (args, board, x, 1, C)),
-                (dispatch, (args, board, q, is_wanted, C)),
+                (dispatch, (args, board, is_wanted, C)),
+                (gather_queries, (args, board, q, C)),
+                (fetch, (args, board, k, is_wanted, True, C)),
+            ],
+            [4, 1, 1, 1],
+            [232, 40, 40, 40],
+        )
+    elif C.k.is_plain:
+        board = new_board(5)
+        gl.warp_specialize(
+            [
+                (attend, (args, board, x, 0, C)),
+                (attend, (args, board, x, 1, C)),
+                (dispatch, (args, board, is_wanted, C)),
+                (gather_queries, (args, board, q, C)),
                 (fetch, (args, board, k, is_wanted, True, C)),
                 (fetch, (args, board, v, is_wanted, False, C)),
             ],
-            [4, 1, 1, 1],
-            [224, 56, 56, 56],
+            [4, 1, 1, 1, 1],
+            [232, 40, 40, 40, 40],
         )
     else:
-        board = new_board(5)
+        board = new_board(6)
         k_codes = new_ring(C.code_stages, C.block_n, K, gl.uint8, 1)
         v_codes = new_ring(C.code_stages, C.block_n, V, gl.uint8, 1)
         gl.warp_specialize(
@@ -73,10 +83,11 @@ def hopper_forward(
                 (attend, (args, board, x, 0, C)),
                 (attend, (args, board, x, 1, C)),
                 (convert, (args, board, (k_codes, v_codes), (k, v), scales, C)),
-                (dispatch, (args, board, q, is_wanted, C)),
+                (dispatch, (args, board, is_wanted, C)),
+                (gather_queries, (args, board, q, C)),
                 (fetch, (args, board, k_codes, is_wanted, True, C)),
                 (fetch, (args, board, v_codes, is_wanted, False, C)),
             ],
-            [4, 4, 1, 1, 1],
-            [208, 48, 48, 48, 48],
+            [4, 4, 1, 1, 1, 1],
+            [208, 48, 48, 48, 48, 48],
         )

@@ -27,7 +27,7 @@ _DTYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
 _TILE_BYTES = 224 << 10  # Of shared memory. The rest holds barriers, pieces and scales.
 _MOST_STAGES = 4
 _MOST_SECTION_HEADS = 8
-_MERGE_PROGRAMS_PER_UNIT = 8
+_MERGE_PROGRAMS_PER_UNIT = 4
 _WAVES_WITHOUT_SPLITS = 2
 
 
@@ -152,5 +152,6 @@ def _variant(
         defers_scale=spec.scale > 0 and not spec.uses(*SCORE_TERMS),
         hides_early_keys=spec.left is not None or spec.uses("kv_starts"),
         partial_size=v.block + 8,  # Rows stay aligned to a 32-byte sector.
-        merge_rows=max(2, 512 // v.block),
+        merge_rows=8,
+        merge_splits=min(8, 1024 // v.block),
     )

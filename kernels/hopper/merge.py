@@ -7,11 +7,9 @@ from ..attention.addressing import load_sequence, rows_from, store_result
 from ..attention.arguments import Args, Sizes, Strides, Terms
 from ..attention.softmax import State, empty_state, fold_states
 from ..common.memory import offset
-from ..common.sync import await_grid
+from ..common.sync import await_grid, release_grid
 from .arguments import HopperGrid, HopperPointers
 from .schedule import MERGES, SCAN, SPLITS, column, find_sequence, partial_row, total_of
-
-_WIDTH = tl.constexpr(8)  # Splits read at a time.
 
 
 @triton.jit
@@ -25,6 +23,7 @@ def hopper_merge(
 ) -> None:
     args = Args(ptr, stride, size, term, grid)
     if C.overlap_launch:
+        release_grid()
         await_grid()
     within, element = tl.arange(0, C.merge_rows), tl.arange(0, C.v.block)[None, None, :]
     for tile in tl.range(
@@ -37,8 +36,8 @@ def hopper_merge(
         rows = rows_from(seq, kv_head, first, within, True, C)
 
         state = empty_state(C.merge_rows, C.v.block)
-        for first_split in tl.range(0, splits, _WIDTH, num_stages=1):
-            split = first_split + tl.arange(0, _WIDTH)[None, :]
+        for first_split in tl.range(0, splits, C.merge_splits, num_stages=1):
+            split = first_split + tl.arange(0, C.merge_splits)[None, :]
             row = partial_row(args, seq, kv_head, split, C) + (first + within)[:, None]
             partial = ptr.partials + offset(row, C.partial_size)
             live = rows.live[:, None] & (split < splits)

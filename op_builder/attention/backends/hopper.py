@@ -31,7 +31,7 @@ _OLDEST_TRITON = (3, 6)
 _LEAST_PAGE = 8  # The rows over which shared memory's swizzle repeats.
 _MOST_HEAD_DIM = 256
 _LATENT_DIMS = (576, 512)
-LEAST_PRODUCTS = 0
+LEAST_PRODUCTS = 1 << 26
 """Multiply-adds in Q @ K.T, at most, below which one plain launch is quicker than these three."""
 
 
