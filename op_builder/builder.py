@@ -178,17 +178,20 @@ class BuiltInBuilder(OpBuilder):
     def sources(self) -> list[str]:
         folders = *self._KERNEL_FOLDERS, "common", "quant"
         paths = (path for folder in folders for path in _KERNELS.glob(f"{folder}/*.py"))
-        return sorted(str(path) for path in paths if b"@triton.jit" in path.read_bytes())
+        return sorted(str(path) for path in paths if b".jit\n" in path.read_bytes())
+
+    def _suited(self, jobs: Iterable[Job]) -> list[Job]:
+        return [job for job in jobs if job._suits is None or job._suits(self.device)]
 
     def jobs(self) -> list[Job]:
-        return list(self._JOBS.for_models(COMMON_MODELS))
+        return self._suited(self._JOBS.for_models(COMMON_MODELS))
 
     def checks(self) -> list[Check]:
         return list(self._CHECKS.checks())
 
     def _model_jobs(self, model: Workload) -> list[Job] | None:
-        return list(self._JOBS.for_models([model]))
+        return self._suited(self._JOBS.for_models([model]))
 
     def _coverage_jobs(self) -> list[Job]:
         """Variants that reach every table row and every branch of the kernels, commonest first."""
-        return list(self._JOBS.for_coverage())
+        return self._suited(self._JOBS.for_coverage())

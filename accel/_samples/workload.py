@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from accel._calls.attention import AttentionCall
+from accel._calls.prefixes import find_prefixes
 from accel._quant.kv import Cache, rearranged
 from .caches import CACHES, fill_randomly
 
@@ -140,3 +141,19 @@ def packed_and_masked(call: AttentionCall) -> AttentionCall:
         bias=torch.rand(call.k.shape[1], device=call.q.device) < 0.8,
         num_splits=3,
     )
+
+
+def as_mixed_step(call: AttentionCall) -> AttentionCall:
+    """Packs the queries. Each sequence but the last gets one, and the last gets the rest."""
+    q, offsets = call.q.flatten(0, 1), torch.arange(len(call.q) + 1, device=call.q.device).int()
+    return call._replace(q=q, cu_seqlens_q=offsets.where(offsets < len(call.q), len(q)))
+
+
+def with_shared_prefix(call: AttentionCall) -> AttentionCall:
+    """Gives all sequences the first one's leading four pages. The workload must be paged."""
+    assert call.block_table is not None
+    assert call.kv_lens is not None
+    table = call.block_table.clone()
+    table[1:, :4] = table[0, :4]
+    prefixes = find_prefixes(table, call.kv_lens, call.k.shape[1])
+    return call._replace(block_table=table, prefixes=prefixes)

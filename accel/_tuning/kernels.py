@@ -17,7 +17,10 @@ class TunedKernel(NamedTuple):
     """The kernel's boolean options. Every kernel also honours the vendor's compiler options."""
 
 
-_FLASH_FIELDS = {"cache": ("16-bit", "32-bit"), "head_dim": (64, 128, 256)}
+_FLASH_FIELDS: dict[str, Collection[Any]] = {
+    "cache": ("16-bit", "32-bit"),
+    "head_dim": (64, 128, 256),
+}
 TUNED_KERNELS = {
     "splitk_attn": TunedKernel(
         {
@@ -28,7 +31,9 @@ TUNED_KERNELS = {
         },
         ("launch_pdl", "prefetch"),
     ),
-    "flash_forward": TunedKernel(_FLASH_FIELDS, ("descriptors", "cudnn")),
+    "flash_forward": TunedKernel(
+        _FLASH_FIELDS | {"paged": (False, True)}, ("descriptors", "cudnn")
+    ),
     "flash_backward_q": TunedKernel(_FLASH_FIELDS, ("descriptors",)),
     "flash_backward_kv": TunedKernel(_FLASH_FIELDS, ("descriptors",)),
     "flash_jvp": TunedKernel(_FLASH_FIELDS),

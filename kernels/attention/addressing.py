@@ -207,6 +207,16 @@ def find_pages(args: Args, seq: SeqInfo, first: tl.tensor, end: tl.tensor, C: tl
 
 
 @triton.jit
+def tile_keys(first: tl.tensor, C: tl.constexpr, INTERLEAVES: tl.constexpr) -> tl.tensor:
+    """The keys of a tile, in the order of its rows. `INTERLEAVES` takes one from each run in turn.
+
+    A thread loads rows that lie far apart. Interleaved, they share a page, which it looks up once.
+    """
+    within, RUNS = tl.arange(0, C.block_n), C.block_n // C.page_run
+    return first + (within % RUNS * C.page_run + within // RUNS if INTERLEAVES else within)
+
+
+@triton.jit
 def keys_in_pages(
     args: Args,
     seq: SeqInfo,
@@ -216,6 +226,7 @@ def keys_in_pages(
     end: tl.tensor,
     C: tl.constexpr,
     MAY_END: tl.constexpr,
+    INTERLEAVES: tl.constexpr = False,
 ) -> Place:
     """Locates the tile that starts at the sequence's key `first`, given `find_pages`.
 
@@ -223,14 +234,14 @@ def keys_in_pages(
     """
     if C.page_size and C.page_run > 1:  # Shows the compiler that a key's slot in its run is fixed.
         first = (tl.cast(first, tl.uint32) // C.page_run * C.page_run).to(tl.int32)
-    keys = first + tl.arange(0, C.block_n)
+    keys = tile_keys(first, C, INTERLEAVES)
     slot = seq.row_start + seq.k_start + (tl.minimum(keys, end - 1) if MAY_END else keys)
     slot = slot.to(tl.uint32)
     if C.page_size:
         pages, slot = _valid_page(args, pages), slot % C.page_size
         if C.page_run > 1:
             runs = tl.broadcast_to(pages[:, None], [C.block_n // C.page_run, C.page_run])
-            pages = tl.reshape(runs, [C.block_n])
+            pages = tl.reshape(runs.T if INTERLEAVES else runs, [C.block_n])
     return Place(pages, slot, kv_head)
 
 

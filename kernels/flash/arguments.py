@@ -30,6 +30,8 @@ class FlashVariant(Tiles):
     """Whether scores stay unscaled, and the softmax scale is folded into the exp2's multiplier."""
     descriptors: bool
     """Whether the loop reads its tiles through tensor descriptors."""
+    interleaves: bool
+    """Whether the forward pass reorders a tile's keys: see `tile_keys`."""
     d_q_vector: int
     d_k_vector: int
     d_v_vector: int

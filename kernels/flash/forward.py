@@ -12,6 +12,7 @@ from ..attention.addressing import (
     keys_in_pages,
     query_offsets,
     store_result,
+    tile_keys,
     tile_rows,
 )
 from ..attention.arguments import Args, Sizes, Terms
@@ -53,8 +54,8 @@ def _fold_keys(
     pages = find_pages(args, seq, tile_at(span, start, IS_EDGE), span.end, C)
     for step in range(start, end, C.block_n):
         first = tile_at(span, step, IS_EDGE)
-        keys = first + tl.arange(0, C.block_n)
-        place = keys_in_pages(args, seq, kv_head, pages, first, span.end, C, IS_EDGE)
+        keys = tile_keys(first, C, C.interleaves)
+        place = keys_in_pages(args, seq, kv_head, pages, first, span.end, C, IS_EDGE, C.interleaves)
         pages = find_pages(args, seq, tile_at(span, step + C.block_n, IS_EDGE), span.end, C)
         if C.descriptors:
             block, v = read_keys(args, source, first, place, C)

@@ -65,6 +65,9 @@ class Flash:
             **vars(tiles) | vectors,
             has_inner=not spec.uses(*TENSOR_MASKS),
             defers_scale=is_plain and spec.scale > 0 and not spec.uses(*SCORE_TERMS),
+            interleaves=bool(spec.page_size)
+            and is_plain
+            and not spec.uses(*TENSOR_MASKS, "dropout_p"),
             descriptors=may_describe and _can_describe(name, spec, layouts, rows),
         )
 

@@ -17,7 +17,7 @@ class HopperGrid(NamedTuple):
     sequences: Any
     """The batch, and the two ranges of packed queries that lie in no sequence."""
     section: Any
-    """The KV heads whose pieces run side by side. Few enough stay in L2."""
+    """The KV heads whose pieces run side by side. With more, their keys would fall out of L2."""
     k_outer: Any
     """The length of the caches' first axis: their pages, their batch, or 1 if they are packed."""
 
@@ -33,6 +33,10 @@ class HopperVariant(Tiles):
     """For an 8-bit cache, the PTX that turns four codes into fp16."""
     row_groups: int
     """2 if each consumer has its own rows, or 1 if they share rows and halve V's columns."""
+    rows_are_boxes: bool
+    """Whether a consumer's rows are a box of queries and heads, which TMA can copy."""
+    out_width: int
+    """The columns of the buffer through which TMA stores results, or 0 if there is none."""
     q_stages: int
     stages: int
     code_stages: int

@@ -8,6 +8,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
     fence_async_shared,
     mbarrier,
+    tma,
     warpgroup_mma,
     warpgroup_mma_wait,
 )
@@ -19,8 +20,8 @@ from ..attention.softmax import State, base2_step, base_e_max
 from ..common.memory import offset
 from .arguments import WARPGROUP_ROWS
 from .fetch import tile_start
-from .gluon import accumulator_layout
-from .results import store_piece
+from .gluon import accumulator_layout, quad_layout
+from .results import open_outlet, store_piece
 from .rings import Ring, await_free, await_full, mark_free, mark_full, next_piece, slot_of, tile_at
 from .schedule import Piece
 
@@ -31,8 +32,11 @@ class Operands(NamedTuple):
     q: Ring
     k: Ring
     v: Ring
+    """For MLA, whose V lies within K, this ring passes softmax weights between the consumers."""
+    out: Any
+    """A buffer for each consumer, through which TMA stores its results; or None."""
     scales: Any
-    """For each slot of `k`, its keys' own scales, if they have any."""
+    """For each slot of `k`, its keys' own scales. For MLA, the row statistics of the weights."""
     turns: Any
     """A barrier for each consumer, which says that the other has issued its products."""
 
@@ -105,8 +109,15 @@ def _as_operand(weights: gl.tensor, acc: gl.tensor, C: gl.constexpr) -> gl.tenso
 
 
 @gluon.jit
-def _for_rows_of(acc: gl.tensor, x: gl.tensor) -> gl.tensor:
-    return gl.convert_layout(x, gl.SliceLayout(1, acc.type.layout), assert_trivial=True)
+def _for_rows_of(tile: gl.tensor, x: gl.tensor) -> gl.tensor:
+    return gl.convert_layout(x, gl.SliceLayout(1, tile.type.layout), assert_trivial=True)
+
+
+@gluon.jit
+def _thread_sums(weights: gl.tensor) -> gl.tensor:
+    """Each thread's part of the row sums. The shuffles that join them wait for the piece's end."""
+    by_thread = weights.reshape([_ROWS, weights.shape[1] // 8, 4, 2])
+    return gl.convert_layout(gl.sum(gl.sum(by_thread, 3), 1), quad_layout(), assert_trivial=True)
 
 
 @gluon.jit
@@ -129,7 +140,7 @@ def _overlapped_loop(
     await_full(x.k, count)
     products = warpgroup_mma_wait(0, [_multiply_keys(x, q_count, count, C)])
     row_max, weights, _ = _softmax(args, piece, scoring, x, 0, count, products, state.row_max, C)
-    row_sum, p, acc = gl.sum(weights, 1), _as_operand(weights, state.acc, C), state.acc
+    sums, p, acc = _thread_sums(weights), _as_operand(weights, state.acc, C), state.acc
 
     for step in range(1, piece.tiles):
         last = count + step - 1
@@ -144,7 +155,7 @@ def _overlapped_loop(
         row_max, weights, rescale = _softmax(
             args, piece, scoring, x, step, last + 1, products, row_max, C
         )
-        row_sum = row_sum * rescale + gl.sum(weights, 1)
+        sums = sums * _for_rows_of(sums, rescale)[:, None] + _thread_sums(weights)
         await_full(x.v, last)  # Already true. The branch keeps ptxas from hoisting the next wait.
         acc, p = warpgroup_mma_wait(0, [pending_acc, p])
         mark_free(x.v, last)
@@ -156,7 +167,7 @@ def _overlapped_loop(
     await_full(x.v, last)
     acc, p = warpgroup_mma_wait(0, [warpgroup_mma(p, tile_at(x.v, last, 0), acc, is_async=True), p])
     mark_free(x.v, last)
-    return State(row_max, row_sum, acc)
+    return State(row_max, gl.convert_layout(gl.sum(sums, 1), row_max.type.layout), acc)
 
 
 @gluon.jit
@@ -227,6 +238,7 @@ def attend(args: Args, board: Ring, x: Operands, GROUP: gl.constexpr, C: gl.cons
     # With a converter there are more threads, and too few registers for the widest instruction.
     STEP: gl.constexpr = WIDTH if C.k.is_plain or WIDTH < 128 else 128
     by_row: gl.constexpr = gl.SliceLayout(1, accumulator_layout(C.block_n))
+    outlet = open_outlet(args, x.out.index(GROUP), C) if C.out_width else None
     pieces, count, turn = 0, 0, 0
     piece = next_piece(board, pieces)
     while tl.condition(piece.tiles > 0, disable_licm=True):  # Hoisted values would spill.
@@ -259,7 +271,7 @@ def attend(args: Args, board: Ring, x: Operands, GROUP: gl.constexpr, C: gl.cons
                 args.ptr.v_scales, args.stride.v_scales, piece, C.v.per_head
             )
             state = State(_for_rows_of(acc, row_max), _for_rows_of(acc, state.row_sum), acc)
-            store_piece(args, piece, first_row, state, (GROUP - ROW_GROUP) * WIDTH, C)
+            store_piece(args, piece, first_row, state, outlet, (GROUP - ROW_GROUP) * WIDTH, C)
         else:
             # With no rows, this group only keeps the rings turning.
             mark_free(x.q, q_count)
@@ -271,3 +283,5 @@ def attend(args: Args, board: Ring, x: Operands, GROUP: gl.constexpr, C: gl.cons
         pieces, count = pieces + 1, count + piece.tiles
         turn += (piece.tiles - 1) * has_two_groups
         piece = next_piece(board, pieces)
+    if C.out_width:
+        tma.store_wait(0)

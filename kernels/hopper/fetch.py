@@ -13,11 +13,10 @@ from ..attention.addressing import SeqInfo, page_of
 from ..attention.arguments import Args
 from ..attention.scores import visible_keys
 from ..common.memory import Place, offset
-from .gluon import Shared, reinterpret, row_layout, strip_width, swizzled, tma_load
+from .gluon import Shared, reinterpret, row_layout, strip_width, swizzled, tma_load, vector_layout
 from .rings import Ring, as_boxes, await_free, mark_full, next_piece, slot_of, tile_at
 from .schedule import Piece
 
-_NOTICE = gl.constexpr(3)  # Tiles left to fetch when the next piece is asked for.
 _ZEROED_ROWS = gl.constexpr(8)
 
 
@@ -54,15 +53,17 @@ def tile_start(piece: Piece, step: gl.tensor, C: gl.constexpr) -> gl.tensor:
 def _locate_runs(args: Args, seq: SeqInfo, first: gl.tensor, C: gl.constexpr) -> Any:
     """Each run's outer index and slot. A run with no live key gets a slot that reads as zeros."""
     low, high = live_keys(args, seq)
-    runs = ()
+    lanes = gl.arange(0, 32, vector_layout(1, 1))  # Each lane looks up one run.
+    key = first + lanes * C.page_run
+    is_live = (key < gl.minimum(high, first + C.block_n)) & (key + C.page_run > low)
+    outer, slot = seq.number * (args.grid.k_outer > 1), seq.row_start + seq.k_start + key
+    if C.page_size:
+        outer = page_of(args, seq, slot, is_live, C)
+        slot = (slot.to(gl.uint32) % C.page_size).to(gl.int32)
+    slot, runs = gl.where(is_live, slot, -C.page_run), ()
     for run in gl.static_range(C.block_n // C.page_run):
-        key = first + run * C.page_run
-        is_live = (key < high) & (key + C.page_run > low)
-        outer, slot = seq.number * (args.grid.k_outer > 1), seq.row_start + seq.k_start + key
-        if C.page_size:
-            outer = page_of(args, seq, slot, is_live, C)
-            slot = (slot.to(gl.uint32) % C.page_size).to(gl.int32)
-        runs += ((outer, gl.where(is_live, slot, -C.page_run)),)
+        is_own = lanes == run
+        runs += ((gl.sum(gl.where(is_own, outer, 0), 0), gl.sum(gl.where(is_own, slot, 0), 0)),)
     return runs
 
 
@@ -143,10 +144,8 @@ def fetch(
     while piece.tiles > 0:
         low, high = live_keys(args, piece.seq)
         for step in range(piece.tiles):
-            if IS_K:
-                mbarrier.arrive(
-                    is_wanted.index(0), pred=step == gl.maximum(piece.tiles - _NOTICE, 0)
-                )
+            if IS_K:  # The last tile asks for the next piece.
+                mbarrier.arrive(is_wanted.index(0), pred=step == piece.tiles - 1)
             first = tile_start(piece, step, C)
             runs = _locate_runs(args, piece.seq, first, C)
             holds_values: gl.constexpr = C.v_in_k or not IS_K

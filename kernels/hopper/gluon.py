@@ -12,6 +12,7 @@ def _either(owner: Any, new: str, old: str) -> Any:
 
 
 tma_load = _either(tma, "async_load", "async_copy_global_to_shared")
+tma_store = _either(tma, "async_store", "async_copy_shared_to_global")
 copy_async = _either(async_copy, "async_load", "async_copy_global_to_shared")
 reinterpret = _either(gl.shared_memory_descriptor, "reinterpret", "_reinterpret")
 Shared: TypeAlias = gl.shared_memory_descriptor
@@ -32,6 +33,13 @@ def strip_width(width: int, dtype: Any) -> int:
 @gluon.constexpr_function
 def accumulator_layout(width: int) -> Any:
     return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, width, 16])
+
+
+@gluon.constexpr_function
+def quad_layout() -> Any:
+    """An accumulator's rows, with a column for each of the four threads that share a row."""
+    lanes = [[0, 1], [0, 2], [1, 0], [2, 0], [4, 0]]
+    return gl.DistributedLinearLayout([[8, 0]], lanes, [[16, 0], [32, 0]], [], [64, 4])
 
 
 @gluon.constexpr_function

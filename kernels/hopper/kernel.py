@@ -1,7 +1,7 @@
 """The persistent, warp-specialised forward kernel: one program per SM, with a role for each warp.
 
 dispatch (1 warp) -- pieces --> every other role
-                  -- Q ------------------------------> attend (2 warp groups) --> results
+queries (1 warp)  -- Q ------------------------------> attend (2 warp groups) --> results
 fetch (2 warps)   -- K, V --> convert (8-bit only) --/
 """
 
@@ -15,7 +15,7 @@ from .convert import convert
 from .dispatch import dispatch
 from .fetch import fetch
 from .gluon import swizzled
-from .queries import gather_queries
+from .queries import copy_queries
 from .rings import Ring, new_barriers, new_board, new_ring
 
 _ROWS = gl.constexpr(WARPGROUP_ROWS)
@@ -42,9 +42,12 @@ def hopper_forward(
         v = Ring((weights,), new_barriers(1, 1), new_barriers(1, 1))
     else:
         v = new_ring(C.stages, C.block_n, V, C.v_dtype, 2)
+    out = None
+    if C.out_width:
+        out = gl.allocate_shared_memory(C.dtype, [2, _ROWS, C.out_width], swizzled(64, C.dtype))
     scale_layout: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
     scales = gl.allocate_shared_memory(gl.float32, [C.stages + 1, C.block_n], scale_layout)
-    x, is_wanted = Operands(q, k, v, scales, new_barriers(2, 1)), new_barriers(1, 1)
+    x, is_wanted = Operands(q, k, v, out, scales, new_barriers(2, 1)), new_barriers(1, 1)
 
     # The registers of a consumer, a converter and a single warp must add up to a thread's 512.
     if C.v_in_k:
@@ -54,7 +57,7 @@ def hopper_forward(
                 (attend, (args, board, x, 0, C)),
                 (attend, (args, board, x, 1, C)),
                 (dispatch, (args, board, is_wanted, C)),
-                (gather_queries, (args, board, q, C)),
+                (copy_queries, (args, board, q, C)),
                 (fetch, (args, board, k, is_wanted, True, C)),
             ],
             [4, 1, 1, 1],
@@ -67,7 +70,7 @@ def hopper_forward(
                 (attend, (args, board, x, 0, C)),
                 (attend, (args, board, x, 1, C)),
                 (dispatch, (args, board, is_wanted, C)),
-                (gather_queries, (args, board, q, C)),
+                (copy_queries, (args, board, q, C)),
                 (fetch, (args, board, k, is_wanted, True, C)),
                 (fetch, (args, board, v, is_wanted, False, C)),
             ],
@@ -84,7 +87,7 @@ def hopper_forward(
                 (attend, (args, board, x, 1, C)),
                 (convert, (args, board, (k_codes, v_codes), (k, v), scales, C)),
                 (dispatch, (args, board, is_wanted, C)),
-                (gather_queries, (args, board, q, C)),
+                (copy_queries, (args, board, q, C)),
                 (fetch, (args, board, k_codes, is_wanted, True, C)),
                 (fetch, (args, board, v_codes, is_wanted, False, C)),
             ],

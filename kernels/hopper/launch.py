@@ -25,6 +25,7 @@ from .merge import hopper_merge
 
 _DTYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
 _TILE_BYTES = 224 << 10  # Of shared memory. The rest holds barriers, pieces and scales.
+_OUT_COLUMN_BYTES = 2 * 2 * WARPGROUP_ROWS  # Two consumers, and two bytes for each row.
 _MOST_STAGES = 4
 _MOST_SECTION_HEADS = 8
 _MERGE_PROGRAMS_PER_UNIT = 4
@@ -46,7 +47,7 @@ class Hopper:
         for name, cache, encoding in ("k", call.k, spec.k_encoding), ("v", call.v, spec.v_encoding):
             layouts[name] = cache_layout(data_of(cache), encoding, in_words=False)
         self._torch_device, self._programs = call.q.device, device.compute_units
-        self.variant = variant = _variant(call, spec, layouts, device)
+        self.variant = variant = _variant(call, spec, layouts, device, part)
         self.config = Config(variant.rows, variant.block_n, 8, variant.stages, 1)
 
         tensors, terms = lowering.inputs_of(call), lowering.terms_of(call, spec, part)
@@ -117,19 +118,25 @@ def _padded(storage: Storage, has_tail: bool) -> Storage:
 
 
 def _variant(
-    call: AttentionCall, spec: AttentionSpec, layouts: Layouts, device: Device
+    call: AttentionCall, spec: AttentionSpec, layouts: Layouts, device: Device, part: Part
 ) -> HopperVariant:
     tiles = lowering.tiles_of(call, spec, layouts, 1, Config(1, 2, 4, 1, 1), device)
     k, v = _padded(tiles.k, tiles.k.is_plain), _padded(tiles.v, has_tail=False)
     is_latent = v.block > 256
     row_groups, block_n = 1 if is_latent else 2, 128 if max(k.block, v.block) <= 128 else 64
 
-    # Shared memory goes first to two tiles of K and of V, then to Q, then to more stages.
+    heads = math.gcd(spec.group, WARPGROUP_ROWS)
+    rows_are_boxes = heads in (spec.group, WARPGROUP_ROWS) and not part.prefix_queries
+
+    # Shared memory goes first to Q and two tiles of K and of V, then to results, then to stages.
     q_bytes = 2 * WARPGROUP_ROWS * (k.block + k.tail)
     kv_bytes = 2 * block_n * (k.block + k.tail + (0 if is_latent else v.block))
     spare = _TILE_BYTES - row_groups * q_bytes - 2 * kv_bytes
     code_stages = 0 if k.is_plain else min(2, spare // (kv_bytes // 2))
     spare -= code_stages * kv_bytes // 2
+    widths = (64, 128) if rows_are_boxes and spec.out_dtype == spec.dtype else ()
+    out_width = max((n for n in widths if n <= min(v.block, spare // _OUT_COLUMN_BYTES)), default=0)
+    spare -= out_width * _OUT_COLUMN_BYTES
     extra_q = min(row_groups, spare // q_bytes)
     stages = min(_MOST_STAGES, 2 + (spare - extra_q * q_bytes) // kv_bytes)
 
@@ -146,6 +153,8 @@ def _variant(
         k_ptx=k_ptx,
         v_ptx=v_ptx,
         row_groups=row_groups,
+        rows_are_boxes=rows_are_boxes,
+        out_width=out_width,
         q_stages=row_groups + extra_q,
         stages=stages,
         code_stages=code_stages,

@@ -1,53 +1,122 @@
-"""The warp that gathers Q. Rows are (query, head) pairs in any ratio, so it cannot use TMA."""
+"""The warp that copies Q.
+
+Rows are (query, head) pairs. TMA copies them if they form a box; if not, the warp gathers them.
+"""
+
+from typing import Any
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared
+from triton.experimental.gluon.language.nvidia.hopper import (
+    async_copy,
+    fence_async_shared,
+    mbarrier,
+    tma,
+)
 
-from ..attention.addressing import query_offsets, rows_from
+from ..attention.addressing import outer_of, query_offsets, rows_from
 from ..attention.arguments import Args
+from ..common.memory import offset
 from .arguments import WARPGROUP_ROWS
-from .gluon import copy_async, row_layout
-from .rings import Ring, as_boxes, await_free, mark_full, next_piece, tile_at
+from .gluon import Shared, copy_async, reinterpret, row_layout, swizzled, tma_load
+from .rings import Ring, as_boxes, await_free, mark_full, next_piece, slot_of, tile_at
 from .schedule import Piece
 
-_ROWS, _BOX = gl.constexpr(WARPGROUP_ROWS), gl.constexpr(16)
+_ROWS, _BOX, STRIP = gl.constexpr(WARPGROUP_ROWS), gl.constexpr(16), gl.constexpr(64)
 
 
 @gluon.jit
-def _start_copy(
+def describe_rows(
+    args: Args, base: gl.tensor, strides: gl.tuple, DIM: gl.constexpr, C: gl.constexpr
+) -> Any:
+    """A TMA descriptor of Q or the output, whose box is one strip of a consumer's rows."""
+    HEADS: gl.constexpr = min(C.group, _ROWS)
+    outer = args.size.batch if args.ptr.cu_seqlens_q is None else 1
+    return tma.make_tensor_descriptor(
+        base,
+        [outer, args.size.queries, args.size.kv_heads * C.group, DIM],
+        [strides[0], strides[1], strides[2], 1],
+        [1, _ROWS // HEADS, HEADS, STRIP],
+        swizzled(STRIP, C.dtype, 4),
+    )
+
+
+@gluon.jit
+def corner_of(
+    args: Args, piece: Piece, first_row: gl.tensor, column: gl.tensor, C: gl.constexpr
+) -> Any:
+    row = rows_from(piece.seq, piece.kv_head, first_row, first_row * 0, False, C)
+    outer = outer_of(args, piece.seq).to(gl.int32)
+    return outer, piece.seq.q_start + row.query, row.head, column
+
+
+@gluon.jit
+def strips_of(tile: Shared, rows: tma.tensor_descriptor) -> Any:
+    BOX: gl.constexpr = rows.block_type.shape
+    COUNT: gl.constexpr = tile.shape[1] // STRIP
+    return reinterpret(tile, tile.dtype, [COUNT, 1, BOX[1], BOX[2], STRIP], rows.layout)
+
+
+@gluon.jit
+def _copy_boxes(
+    args: Args,
+    source: tma.tensor_descriptor,
+    piece: Piece,
+    first: gl.tensor,
+    ring: Ring,
+    count: gl.tensor,
+    C: gl.constexpr,
+) -> None:
+    """A box may run into the next sequence's queries. Those rows' results are never stored."""
+    if first < piece.seq.q_len * C.group:
+        barrier = ring.full.index(slot_of(ring, count))
+        mbarrier.expect(barrier, 2 * _ROWS * (C.k.block + C.k.tail))
+        for part in gl.static_range(len(ring.parts)):
+            strips = strips_of(tile_at(ring, count, part), source)
+            for i in gl.static_range(ring.parts[part].shape[2] // STRIP):
+                corner = corner_of(args, piece, first, part * C.k.block + i * STRIP, C)
+                tma_load(source, corner, barrier, strips.index(i))
+    else:
+        mark_full(ring, count)
+
+
+@gluon.jit
+def _gather_rows(
     args: Args, piece: Piece, first: gl.tensor, ring: Ring, count: gl.tensor, C: gl.constexpr
 ) -> None:
-    layout: gl.constexpr = row_layout(64, 8, 1)
+    layout: gl.constexpr = row_layout(STRIP, 8, 1)
     within = gl.arange(0, _BOX, gl.SliceLayout(1, layout))
-    element = gl.arange(0, 64, gl.SliceLayout(0, layout))[None, :]
-    await_free(ring, count)
+    element = gl.arange(0, STRIP, gl.SliceLayout(0, layout))[None, :]
     for box in range(gl.cdiv(gl.minimum(piece.seq.q_len * C.group - first, _ROWS), _BOX)):
         rows = rows_from(piece.seq, piece.kv_head, first + box * _BOX, within, True, C)
         address = args.ptr.q + query_offsets(args, piece.seq, rows, C) + element
         for part in gl.static_range(len(ring.parts)):
             boxes = as_boxes(tile_at(ring, count, part), _BOX)
             for strip in gl.static_range(boxes.shape[0] // (_ROWS // _BOX)):
-                column = part * C.k.block + strip * 64
+                column = part * C.k.block + strip * STRIP
                 target = boxes.index(strip * (_ROWS // _BOX) + box)
                 copy_async(target, address + column, column + element < C.k.dim)
     async_copy.commit_group()
+    async_copy.wait_group(0)
+    fence_async_shared()
+    mark_full(ring, count)
 
 
 @gluon.jit
-def gather_queries(args: Args, board: Ring, ring: Ring, C: gl.constexpr) -> None:
-    # With a slot to spare for each group, both copies can be in flight at once.
-    TOGETHER: gl.constexpr = 2 if C.q_stages == 4 else 1
+def copy_queries(args: Args, board: Ring, ring: Ring, C: gl.constexpr) -> None:
+    if C.rows_are_boxes:
+        stride, VECTOR = args.stride.q, C.q_vector
+        strides = offset(VECTOR, stride[0]), offset(VECTOR, stride[1]), offset(VECTOR, stride[2])
+        source = describe_rows(args, args.ptr.q, strides, C.k.dim, C)
     pieces = 0
     piece = next_piece(board, pieces)
     while piece.tiles > 0:
-        for group in range(0, C.row_groups, TOGETHER):
+        for group in range(C.row_groups):
             count, first = pieces * C.row_groups + group, piece.q_tile * C.rows + group * _ROWS
-            for i in gl.static_range(TOGETHER):
-                _start_copy(args, piece, first + i * _ROWS, ring, count + i, C)
-            for i in gl.static_range(TOGETHER):
-                async_copy.wait_group(TOGETHER - 1 - i)
-                fence_async_shared()
-                mark_full(ring, count + i)
+            await_free(ring, count)
+            if C.rows_are_boxes:
+                _copy_boxes(args, source, piece, first, ring, count, C)
+            else:
+                _gather_rows(args, piece, first, ring, count, C)
         pieces += 1
         piece = next_piece(board, pieces)

@@ -10,7 +10,7 @@ class FlashAttentionBuilder(BuiltInBuilder):
     NAME = "flash_attn"
     _OTHER_BUILD_VARS = ("DS_BUILD_FlashAttention",)
     _BACKENDS = tuple(ATTENTION.backends)
-    _KERNEL_FOLDERS = "flash", "attention"
+    _KERNEL_FOLDERS = "flash", "hopper", "attention"
     _JOBS, _CHECKS = jobs, checks
     _tuning_tasks = staticmethod(tune.tasks)
 

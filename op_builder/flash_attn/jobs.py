@@ -19,6 +19,7 @@ from accel.kernels.attention.arguments import Extras
 from ..attention.backends import flash_run
 from ..attention.backends.flash_run import BACKWARD_KV, BACKWARD_Q, FORWARD, JVP
 from ..common.hooks import Job
+from . import hopper_jobs
 
 KERNELS = (FORWARD, BACKWARD_Q, BACKWARD_KV, JVP)
 Case = tuple[str, Workload, Variation]
@@ -77,11 +78,12 @@ def for_models(models: Sequence[Workload]) -> list[Job]:
             plain = replace(prefill, page_size=0, cache=None, value_dim=0)
             cases += [(name, plain, without_lengths) for name in KERNELS if name != JVP]
             cases.append((FORWARD, prefill, as_given))
-    return [kernel_job(case) for case in dict.fromkeys(cases)]
+    on_hopper = {job.label: job for model in models for job in hopper_jobs.for_model(model)}
+    return [*map(kernel_job, dict.fromkeys(cases)), *on_hopper.values()]
 
 
 def for_coverage() -> list[Job]:
-    """One job for each row that a table can have, then one for each branch of the kernels."""
+    """One job for each row that a table can have, and one for each branch of the kernels."""
     rows = itertools.product((torch.bfloat16, torch.float32), (128, 64, 256), KERNELS)
     cases: list[Case] = [
         (name, Workload((64, 64), 8, 2, dim, dtype, 64), without_lengths)
@@ -92,4 +94,6 @@ def for_coverage() -> list[Job]:
         cases += [(name, odd, variation) for name in KERNELS]
     for cache in (None, "fp8", "int4_g2"):
         cases.append((FORWARD, replace(odd, head_dim=64, page_size=16, cache=cache), as_given))
-    return [kernel_job(case) for case in cases]
+    cases.append((FORWARD, Workload((64, 64), queries=64, page_size=16), samples.as_mixed_step))
+    first, *others = map(kernel_job, cases)
+    return [first, *hopper_jobs.for_coverage(), *others]

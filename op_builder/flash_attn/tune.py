@@ -25,7 +25,7 @@ from ..common.hooks import TuningTask
 from ..common.tuning import Tuner, likely_options
 from .jobs import KERNELS, kernel_job, sample_extras
 
-_TRAINING_LENGTH = 4096
+_TRAINING_LENGTH, _PAGE_SIZE = 4096, 16
 _WRITTEN = {
     FORWARD: ("out",),
     JVP: ("out", "d_out"),
@@ -129,7 +129,8 @@ class FlashTuner(Tuner):
     def best(self, configs: Iterable[Config], deadline: float) -> Config | None:
         best = super().best(configs, deadline)
         calls = [call for call, _ in self._launches]
-        if best is None or self._kernel != FORWARD or not fused_sdpa.cudnn_can_serve(calls[0]):
+        is_dense = self._kernel == FORWARD and calls[0].block_table is None
+        if best is None or not is_dense or not fused_sdpa.cudnn_can_serve(calls[0]):
             return best
         thunks = (functools.partial(fused_sdpa.attend, x, validate(x), cudnn=True) for x in calls)
         cudnn_times = [device_microseconds([thunk], self._torch_device, 5) for thunk in thunks]
@@ -148,9 +149,11 @@ def tasks(device: Device, model: Workload | None, lens: tuple[int, ...]) -> Iter
         raise ValueError(f"--head-dim: expected at most {MAX_HEAD_DIM}, got {model.head_dim}")
     lens = lens or (_TRAINING_LENGTH,)
     models = [model] if model else [Workload((), 32, 32, head_dim) for head_dim in (128, 64, 256)]
-    for each, kernel in itertools.product(models, KERNELS):
-        workload = replace(each, lens=lens, queries=lens[0])
-        key = flash_run.tuning_key(validate(workload.call("meta")))
+    uses = [*((kernel, 0) for kernel in KERNELS), (FORWARD, _PAGE_SIZE)]
+    for each, (kernel, page_size) in itertools.product(models, uses):
+        workload = replace(each, lens=lens, queries=lens[0], page_size=page_size)
+        key = flash_run.tuning_key(kernel, validate(workload.call("meta")))
         configs = candidates(device, kernel, dict(key)["head_dim"])
+        configs = [x for x in configs if not (page_size and x.has("descriptors"))]
         jobs = {x: kernel_job((kernel, workload, without_lengths), x) for x in configs}
         yield TuningTask(kernel, key, jobs, functools.partial(FlashTuner, kernel, workload))

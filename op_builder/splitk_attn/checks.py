@@ -49,6 +49,8 @@ def checks() -> list[Check]:
         (Workload(ragged, 6, 2, 72, half, queries=3), samples.packed_and_masked),
         (Workload((700, 700), 8, 2, 64, half), samples.batch_invariant),
         (Workload(ragged, 16, 1, 576, half, page_size=64, value_dim=512), as_given),
+        (Workload((260, 700), 8, 2, 128, half, 65, 16), samples.as_mixed_step),
+        (Workload((99, 70, 81), 8, 2, 64, half, page_size=16), samples.with_shared_prefix),
         *((Workload((300, 1), 8, 2, dtype=half, page_size=16, cache=x), with_lse) for x in CACHES),
     ]
     found = []

@@ -17,7 +17,8 @@ from accel._samples.workload import JOB_LENS, META, Variation, Workload, as_give
 from accel._tuning.config import Config
 from accel._tuning.kernels import TUNED_KERNELS
 from accel._tuning.lookup import find_row
-from accel.kernels.runtime.sizes import MAX_BLOCK
+from accel.kernels.attention.arguments import WHOLE_CALL, Part
+from accel.kernels.runtime.sizes import MAX_BLOCK, MAX_LENGTH
 from ..attention.backends.splitk import OP, fitted, head_size_faults, tuning_key
 from ..common.hooks import Job
 
@@ -28,12 +29,13 @@ def _unaligned_and_huge(call: AttentionCall) -> AttentionCall:
 
 
 def _compile_attention(
-    workload: Workload, variation: Variation, config: Config | None, device: Device
+    workload: Workload, variation: Variation, config: Config | None, part: Part, device: Device
 ) -> Any:
     call = variation(workload.call(META))
     spec = validate(call)
     if config is None:
-        launch = fitted(call, spec, device, find_row(device, OP, tuning_key(spec)).config)
+        row = find_row(device, OP, tuning_key(spec, part))
+        launch = fitted(call, spec, device, row.config, part)
     else:
         from accel.kernels.splitk.launch import SplitK
 
@@ -48,13 +50,17 @@ def _compile_merge(dtype: torch.dtype, dim: int, backward: bool, device: Device)
 
 
 def attention_job(
-    workload: Workload, variation: Variation = as_given, config: Config | None = None
+    workload: Workload,
+    variation: Variation = as_given,
+    config: Config | None = None,
+    part: Part = WHOLE_CALL,
 ) -> Job:
     """A job that compiles the call with `config`, or by default with the device's table row."""
     label = str(workload).partition(", ")[2]
     if variation is not as_given:
         label += f", {samples.variation_name(variation)}"
-    return Job(label, partial(_compile_attention, workload, variation, config))
+    label += ", prefix pass" * bool(part.prefix_queries)
+    return Job(label, partial(_compile_attention, workload, variation, config, part))
 
 
 def _merge_job(dtype: torch.dtype, dim: int, *, backward: bool = False) -> Job:
@@ -107,4 +113,10 @@ def coverage_cases() -> list[tuple[Workload, Variation]]:
 def for_coverage() -> list[Job]:
     attention = [attention_job(*case) for case in coverage_cases()]
     odd_merges = [_merge_job(torch.float32, 72, backward=x) for x in (False, True)]
-    return [_merge_job(torch.bfloat16, 128), *attention, *odd_merges]
+    paged = Workload(JOB_LENS, page_size=16)
+    parts = [
+        attention_job(paged, samples.as_mixed_step, part=Part(16, MAX_LENGTH, 0)),
+        attention_job(paged, samples.with_shared_prefix, part=Part(prefix_queries=1)),
+        attention_job(paged, samples.with_shared_prefix, part=Part(suffix_queries=1)),
+    ]
+    return [_merge_job(torch.bfloat16, 128), *attention, *odd_merges, *parts]

@@ -76,6 +76,17 @@ def test_dense_calls_with_broadcast_keys_and_more_pieces_than_programs(triton):
         triton.check(q, *caches, causal=True)
 
 
+@pytest.mark.parametrize(("heads", "kv_heads"), [(8, 2), (128, 1), (96, 1)])
+def test_queries_with_any_strides(triton, heads, kv_heads):
+    q, k, v = qkv(
+        batch=2, queries=150, keys=150, heads=heads, kv_heads=kv_heads, dim=64, dtype=BF16
+    )
+    fused = torch.cat([q, torch.full_like(q, torch.nan)], -1)[..., :64]
+    for view in (fused, q.transpose(1, 2).contiguous().transpose(1, 2), q[:1, :, :1].expand_as(q)):
+        assert_on_hopper(view, k, v, {"causal": True, "return_lse": True})
+        triton.check(view, k, v, causal=True)
+
+
 @pytest.mark.parametrize("queries", [1, 2])
 def test_latent_decode_with_64_heads(triton, queries):
     q, k, v, options = step(

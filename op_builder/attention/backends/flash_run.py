@@ -35,13 +35,14 @@ MAX_HEAD_DIM = 256
 LAUNCHES: PlanCache[Callable[[AttentionCall, Extras], None]] = PlanCache()
 
 
-def tuning_key(spec: AttentionSpec) -> TuningKey:
+def tuning_key(name: str, spec: AttentionSpec) -> TuningKey:
     size = next(n for n in (64, 128, MAX_HEAD_DIM) if n >= max(spec.head_dim, spec.value_dim))
-    return ("cache", f"{8 * spec.dtype.itemsize}-bit"), ("head_dim", size)
+    key = ("cache", f"{8 * spec.dtype.itemsize}-bit"), ("head_dim", size)
+    return (*key, ("paged", spec.page_size > 0)) if name == FORWARD else key
 
 
 def row_of(name: str, spec: AttentionSpec, device: Device) -> Row:
-    return find_row(triton_support.scheduled_as(device), name, tuning_key(spec))
+    return find_row(triton_support.scheduled_as(device), name, tuning_key(name, spec))
 
 
 def fitted(
