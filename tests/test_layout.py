@@ -62,7 +62,7 @@ def test_each_folder_imports_only_earlier_layers():
         assert {x for x in used - {own} if RANKS[x] >= RANKS[own]} == set(), module
         if "_samples" in used:
             tooling = (
-                r"accel\.(_samples|_cli|op_builder\.(builder|\w+\.(__init__|jobs|checks|tune)))"
+                r"accel\.(_samples|_cli|op_builder\.(builder|\w+\.(__init__|\w*jobs|checks|tune)))"
             )
             assert re.match(tooling, module), f"{module} is on the call path"
 

@@ -140,5 +140,5 @@ def test_each_flash_kernel_gets_its_fastest_right_setting(bench, monkeypatch, ca
     model = ["--heads", "1", "--head-dim", "16", "--dtype", "fp16"]
     assert main([*ARGUMENTS, "flash_attn", *model]) == 0
     assert {row.op: row.config for row in saved()} == dict.fromkeys(flash_tune.KERNELS, FAST)
-    assert capsys.readouterr().err.count("gave a wrong result") == 4
+    assert capsys.readouterr().err.count("gave a wrong result") == len(saved()) == 5
     assert main([*ARGUMENTS, "flash_attn", "--page-size", "16"]) == 2

@@ -318,7 +318,9 @@ def test_the_custom_ops_keep_their_contracts():
         assert set(torch.library.opcheck(op.default, arguments).values()) == {"SUCCESS"}
 
 
-def test_few_queries_go_to_split_k_and_many_to_flash_attention():
+def test_few_queries_go_to_split_k_and_many_to_flash_attention(monkeypatch, forgetful):
+    monkeypatch.setattr(hopper, "why_not", lambda *_: ["is switched off"])
+
     def kernel(**shape):
         return accel.explain(*qkv(**shape), backend="triton").notes[0]
 
