@@ -22,7 +22,7 @@ from accel.op_builder.attention.backends import hopper
 from benchmarks.step_cases import PAGE, STEPS, SWEEP, Step
 
 DEVICE = torch.device("cuda", 0)
-_TURNS = 5
+_TURNS = 6
 
 Attend = Callable[[Tensor, Tensor], Tensor]
 """Takes a copy of K and V."""
@@ -93,7 +93,7 @@ def flash_attention_3(x: Batch) -> Attend:
 
 def portable(x: Batch, is_dense: bool = False) -> Attend:
     """The kernels that every other card runs. The dense cache is a copy, made outside the time."""
-    # An option that changes nothing gives these calls a plan of their own.
+    # Naming the backend gives these calls a plan of their own, made while Hopper's kernel is off.
     attend = ours(x, backend="triton", **({"block_table": None} if is_dense else {}))
     caches = {k: [c[x.table].flatten(1, 2) if is_dense else c for c in (k, v)] for k, v in x.caches}
     with mock.patch.object(hopper, "why_not", return_value=["is switched off"]):
@@ -132,6 +132,21 @@ def _table(steps: Mapping[str, Step], contenders: Mapping[str, Any]) -> dict[str
     return results
 
 
+def plot(results: Mapping[str, Mapping[str, float]], title: str, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(7, 4), layout="constrained")
+    axes = figure.subplots()
+    ratios = [us["FlashAttention-3"] / us["accel"] for us in results.values()]
+    colours = ["tab:blue" if ratio >= 1 else "tab:gray" for ratio in ratios]
+    axes.bar_label(axes.barh(list(results), ratios, color=colours), fmt="%.2f×", padding=2)
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.invert_yaxis()
+    axes.margins(x=0.1, y=0.01)
+    axes.set(title=title, xlabel="accel's speed against FlashAttention-3")
+    figure.savefig(path, dpi=90)
+
+
 def main() -> None:
     peers = {"FlashAttention-3": flash_attention_3, "accel": ours}
     sharing = {
@@ -150,11 +165,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tables", nargs="+", choices=tables, default=list(tables))
     parser.add_argument("--json", type=Path, help="also write every figure to this file")
+    parser.add_argument("--png", type=Path, help='draw the table "steps" in this file')
     arguments = parser.parse_args()
+    if arguments.png and "steps" not in arguments.tables:
+        parser.error('--png needs the table "steps"')
     print(torch.cuda.get_device_name(DEVICE), "microseconds")
     results = {name: _table(*tables[name]) for name in arguments.tables}
     if arguments.json:
         arguments.json.write_text(json.dumps(results, indent=1))
+    if arguments.png:
+        plot(results["steps"], torch.cuda.get_device_name(DEVICE), arguments.png)
 
 
 if __name__ == "__main__":

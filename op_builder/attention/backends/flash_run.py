@@ -9,7 +9,14 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from accel._calls.attention import RAGGED_FEATURES, TENSOR_COUNT, AttentionCall, AttentionSpec
+from accel._calls.attention import (
+    QUANTIZED,
+    RAGGED_FEATURES,
+    TENSOR_COUNT,
+    TENSOR_MASKS,
+    AttentionCall,
+    AttentionSpec,
+)
 from accel._calls.validate import validate
 from accel._platform.device import Device, describe
 from accel._quant.kv import data_of, format_of
@@ -38,7 +45,9 @@ LAUNCHES: PlanCache[Callable[[AttentionCall, Extras], None]] = PlanCache()
 def tuning_key(name: str, spec: AttentionSpec) -> TuningKey:
     size = next(n for n in (64, 128, MAX_HEAD_DIM) if n >= max(spec.head_dim, spec.value_dim))
     key = ("cache", f"{8 * spec.dtype.itemsize}-bit"), ("head_dim", size)
-    return (*key, ("paged", spec.page_size > 0)) if name == FORWARD else key
+    # Codes and masks need registers that a row for plain pages may have capped.
+    is_paged = spec.page_size > 0 and not spec.uses(QUANTIZED, *TENSOR_MASKS)
+    return (*key, ("paged", is_paged)) if name == FORWARD else key
 
 
 def row_of(name: str, spec: AttentionSpec, device: Device) -> Row:
