@@ -139,7 +139,7 @@ def plot(results: Mapping[str, Mapping[str, float]], title: str, path: Path) -> 
     axes = figure.subplots()
     ratios = [us["FlashAttention-3"] / us["accel"] for us in results.values()]
     colours = ["tab:blue" if ratio >= 1 else "tab:gray" for ratio in ratios]
-    axes.bar_label(axes.barh(list(results), ratios, color=colours), fmt="%.2f×", padding=2)
+    axes.bar_label(axes.barh(list(results), ratios, color=colours), fmt="%.2fx", padding=2)
     axes.axvline(1, color="black", linewidth=0.8)
     axes.invert_yaxis()
     axes.margins(x=0.1, y=0.01)

@@ -35,7 +35,9 @@ def find_prefixes(block_table: Tensor, kv_lens: Tensor, page_size: int) -> Tenso
     """
     table = check_tensor("block_table", block_table, INTEGERS, block_table)
     check_shape("block_table", table, ("batch", None), ("max_pages", None))
-    check_shape("kv_lens", check_tensor("kv_lens", kv_lens, INTEGERS, table), ("batch", len(table)))
+    check_shape(
+        "kv_lens", check_tensor("kv_lens", kv_lens, INTEGERS, table), ("batch", table.shape[0])
+    )
     page_size = check_count("page_size", page_size, 1)
     batch, width = table.shape
     if batch == 0 or width == 0:

@@ -86,7 +86,8 @@ def score_tile(
     if args.term.softcap is not None:
         scores = term.softcap * _tanh(scores * (1.0 / term.softcap))
     if args.ptr.alibi_slopes is not None:
-        slopes = ptr.alibi_slopes + offset(seq.number, stride.alibi_slopes[0])
+        b = tl.minimum(seq.number, args.size.batch - 1)  # Padding forms sequences past the batch.
+        slopes = ptr.alibi_slopes + offset(b, stride.alibi_slopes[0])
         slope = tl.load(slopes + offset(rows.head, stride.alibi_slopes[1])).to(tl.float32)
         distance = by_row(seq.diagonal + rows.query, KEYS_FIRST) - by_key(keys, KEYS_FIRST)
         scores -= by_row(slope, KEYS_FIRST) * tl.abs(distance).to(tl.float32)

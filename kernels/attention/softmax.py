@@ -75,6 +75,20 @@ def base_e_max(row_max: tl.tensor, scale: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def base2_lse(lse: tl.tensor) -> tl.tensor:
+    """Converts an LSE for `weights_from_lse`. A huge one is lowered by more than its rounding
+    error, so that the row's largest weight reaches the limit of 1 there.
+    """
+    lse *= LOG2_E
+    return lse * tl.where(tl.abs(lse) < _HUGE / 4, 1.0, tl.where(lse > 0, 1 - 2**-21, 1 + 2**-21))
+
+
+@triton.jit
+def weights_from_lse(products: tl.tensor, scale: tl.tensor, lse: tl.tensor) -> tl.tensor:
+    return tl.exp2(tl.minimum(products * (scale * LOG2_E) - lse, 0.0))
+
+
+@triton.jit
 def begin_tiles(ROWS: tl.constexpr, KEYS: tl.constexpr, WIDTH: tl.constexpr) -> State:
     """`row_sum` keeps a column per key until `end_tiles`, so the loop has no cross-warp sum."""
     state = empty_state(ROWS, WIDTH)

@@ -23,7 +23,7 @@ from ..attention.addressing import (
 )
 from ..attention.arguments import Args, Sizes, Terms
 from ..attention.scores import bias_offsets, by_row, cap_slope, masked_scores, visible_keys
-from ..attention.softmax import LOG2_E, exp
+from ..attention.softmax import base2_lse, exp, weights_from_lse
 from ..common.memory import load_heads, load_tile, store_tile
 from .arguments import FlashGrid, FlashPointers, FlashStrides
 from .dropout import dropped
@@ -64,7 +64,7 @@ def _differentiate(
         product *= args.term.scale
     scores = masked_scores(args, seq, rows, keys, end, product, IS_EDGE, KEYS_FIRST)
     if C.defers_scale:
-        weights = tl.exp2(scores * (args.term.scale * LOG2_E) - by_row(lse, KEYS_FIRST))
+        weights = weights_from_lse(scores, args.term.scale, by_row(lse, KEYS_FIRST))
     else:
         weights = exp(scores - by_row(lse, KEYS_FIRST))
     d_weights = dropped(args, seq, rows, keys, d_weights, KEYS_FIRST)
@@ -136,7 +136,7 @@ def flash_backward_q(
     lse = tl.load(ptr.lse + row)
     lse = tl.where(lse == float("-inf"), float("inf"), lse)  # A row with no keys gets P = 0.
     if C.defers_scale:
-        lse *= LOG2_E
+        lse = base2_lse(lse)
     terms = tl.join(lse, delta)
     tl.store(_row_terms(args, seq, kv_head, q_tile * C.rows, C), terms, rows.live[:, None])
 

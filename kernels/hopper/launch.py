@@ -137,8 +137,11 @@ def _variant(
     widths = (64, 128) if rows_are_boxes and spec.out_dtype == spec.dtype else ()
     out_width = max((n for n in widths if n <= min(v.block, spare // _OUT_COLUMN_BYTES)), default=0)
     spare -= out_width * _OUT_COLUMN_BYTES
-    extra_q = min(row_groups, spare // q_bytes)
-    stages = min(_MOST_STAGES, 2 + (spare - extra_q * q_bytes) // kv_bytes)
+    # Each slot of Q stays with one consumer, which would otherwise miss a phase of its barrier.
+    extra_q = row_groups * (spare >= row_groups * q_bytes)
+    spare -= extra_q * q_bytes
+    stage_bytes = kv_bytes + 4 * block_n * (k.per_token or v.per_token)
+    stages = min(_MOST_STAGES, 2 + spare // stage_bytes)
 
     k_ptx, v_ptx = (bytes_to_fp16_ptx(format_of(normalised(x))) for x in (call.k, call.v))
     rows = WARPGROUP_ROWS * row_groups

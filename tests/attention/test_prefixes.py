@@ -188,3 +188,13 @@ def test_a_graph_finds_new_groups_at_each_replay():
         options["block_table"].copy_(ints(table))
         graph.replay()
         assert_matches(out, oracle.attention(q, k, v, **options)[0])
+
+
+def test_finding_exports_for_any_batch():
+    class Find(torch.nn.Module):
+        def forward(self, table, lens):
+            return accel.find_prefixes(table, lens, 16)
+
+    table, lens, batch = ints(TABLE), ints([80] * len(TABLE)), {0: torch.export.Dim("batch", min=2)}
+    exported = torch.export.export(Find(), (table, lens), dynamic_shapes=(batch, batch)).module()
+    assert torch.equal(exported(table[:4], lens[:4]), Find()(table[:4], lens[:4]))

@@ -477,3 +477,12 @@ def test_an_fp32_result_has_derivatives(compiled):
     found = torch.func.jvp(lambda *x: attend(*x, out_dtype=torch.float32), tensors, tensors)
     expected = torch.func.jvp(lambda *x: oracle.attention(*x)[0], tensors, tensors)
     assert_derivatives_match(found, expected, torch.float16)
+
+
+@pytest.mark.parametrize("size", [2000, 6000, 60000, -60000])
+def test_a_huge_score_keeps_its_whole_weight_in_the_gradient(size):
+    q, k, v = qkv(1, 70, 5, 1, 1, 128, dtype=torch.float16)
+    q.zero_()[0, :, 0, 0] = torch.linspace(size / 2, size, 70)
+    k.zero_()[0, :, 0, 0] = ints([59976 if size > 0 else 20000, *[30000] * 4])
+    (d_v,) = torch.autograd.grad(attend(q, k, v.requires_grad_()).sum(), v)
+    assert d_v[0, :, 0, 0].tolist() == [70, 0, 0, 0, 0]

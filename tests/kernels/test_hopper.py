@@ -20,16 +20,24 @@ CASES = {
     "small pages": {"layout": 8, "heads": (7, 1), "dims": (64, 64), "causal": True},
     "odd pages": {"layout": 48, "heads": (3, 3), "dims": (72, 40), "start": 5, "margin": 3},
     "large pages": {"layout": 256, "dims": (256, 256), "window": (150, 0), "dtype": BF16},
+    "unequal heads": {"dims": (256, 128), "causal": True, "margin": 9},
     "window": {"window": (70, 9), "start": 21, "softcap": 3.0},
     "ragged": {"layout": "ragged", "dims": (192, 128), "causal": True, "align": "top_left"},
     "packed": {"layout": "packed", "heads": (12, 12), "causal": True, "margin": 70, "dtype": BF16},
-    "terms": {"layout": "ragged", "dims": (64, 128), "scale": -0.1, "terms": True},
+    "terms": {"layout": "ragged", "dims": (64, 128), "scale": -0.1, "margin": 4, "terms": True},
     "latent": {"heads": (128, 1), "dims": (576, 512), "causal": True, "dtype": BF16},
     "narrow latent": {"layout": 64, "heads": (16, 1), "dims": (576, 512), "causal": True},
     "fp8": {"kind": "fp8", "causal": True, "dtype": BF16},
     "fp8 per head": {"kind": "fp8 per head", "layout": "ragged", "dims": (256, 256)},
     "bare e5m2": {"kind": "bare e5m2", "dims": (64, 64), "window": (40, 0), "dtype": BF16},
-    "int8": {"kind": "int8", "layout": "packed", "dims": (192, 128), "causal": True, "start": 3},
+    "int8": {"kind": "int8", "layout": "packed", "dims": (192, 128), "start": 3, "dtype": BF16},
+    "narrow int8": {
+        "kind": "int8",
+        "heads": (7, 1),
+        "dims": (64, 128),
+        "causal": True,
+        "dtype": BF16,
+    },
     "int8 per tensor": {"kind": "int8 per tensor", "causal": True, "dtype": BF16},
 }
 LENGTHS = [
@@ -58,10 +66,11 @@ def assert_on_hopper(q, k, v, options):
 @pytest.mark.parametrize("name", CASES)
 def test_steps_match_the_oracle(triton, name):
     case, rng = dict(CASES[name]), random.Random(name)
-    if case.pop("terms", False):
-        case |= {"sinks": randn(8), "alibi_slopes": randn(8).abs() / 64}
+    has_terms = case.pop("terms", False)
     drawn = [(rng.choice([1, rng.randint(0, 300)]), rng.randint(0, 900)) for _ in range(9)]
     for lengths in [*LENGTHS, [*drawn, (100, 900)]]:
+        if has_terms:
+            case |= {"sinks": randn(8), "alibi_slopes": randn(len(lengths), 8).abs() / 64}
         q, k, v, options = step(lengths, **case)
         options["max_seqlen_q"] = max(queries for queries, _ in lengths)
         assert_on_hopper(q, k, v, options | {"return_lse": True})

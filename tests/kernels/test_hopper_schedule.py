@@ -1,5 +1,6 @@
 """The Hopper launches that are plain Triton, on any device. Torch stands in for the Gluon one."""
 
+import itertools
 from dataclasses import replace
 
 import pytest
@@ -122,3 +123,11 @@ def test_prompts_are_not_split_and_their_longest_pieces_come_first():
     pieces = attend_by_pieces(call_of([(640, 640)], heads=(4, 1), causal=True))
     ends = [end for *_, end, partial in pieces if partial < 0]
     assert ends == list(range(640, 0, -32))
+
+
+@pytest.mark.parametrize("out_dtype", [None, torch.float32])
+def test_each_slot_of_q_stays_with_one_consumer(out_dtype):
+    for dims in itertools.product((64, 128, 192, 256), repeat=2):
+        q, k, v, options = step([(1, 1)], dims=dims)
+        call = AttentionCall(q, k, v, out_dtype=out_dtype, **options)
+        assert launch.Hopper(call, validate(call), {}, CARD).variant.q_stages in (2, 4)

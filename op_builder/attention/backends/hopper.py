@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import TypeVar
 
+import torch
 from torch import Tensor
 
 from accel._calls.attention import QUANTIZED, AttentionCall, AttentionSpec
@@ -33,6 +34,7 @@ _MOST_HEAD_DIM = 256
 _LATENT_DIMS = (576, 512)
 LEAST_PRODUCTS = 1 << 26
 """Multiply-adds in Q @ K.T, at most, below which one plain launch is quicker than these three."""
+TOO_SMALL = "needs a larger call"
 
 
 def is_latent(spec: AttentionSpec) -> bool:
@@ -65,12 +67,17 @@ def why_not(call: AttentionCall, spec: AttentionSpec, device: Device) -> list[st
         "K and V both plain, or both fp8 or int8 with no shift": (
             all(map(_is_readable, encodings)) and all(encodings) == any(encodings)
         ),
+        "bf16 queries if V has per-token scales, as a scaled value may overflow fp16": (
+            spec.dtype == torch.bfloat16 or not (spec.v_encoding and spec.v_encoding.per_token)
+        ),
         f"pages of a multiple of {_LEAST_PAGE} slots": spec.page_size % _LEAST_PAGE == 0,
         "heads of adjacent elements, aligned to 16 bytes": all(map(_fits_tma, (q, k, v))),
         "under 2^31 rows of queries": (spec.batch + 2) * cdiv(rows, 64) + rows < 1 << 31,
-        "a larger call": rows * min(spec.max_keys, spec.slots) * spec.head_dim > LEAST_PRODUCTS,
     }
     others = [f"does not support {name}" for name in spec.features if name not in _FEATURES]
+    others += [TOO_SMALL] * (
+        rows * min(spec.max_keys, spec.slots) * spec.head_dim <= LEAST_PRODUCTS
+    )
     return others + [f"needs {need}" for need, is_met in needs.items() if not is_met]
 
 

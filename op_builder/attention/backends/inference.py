@@ -96,7 +96,9 @@ def _plan(
         notes += why_unshared(spec) or ["prefixes are read for each sequence, as it has many rows"]
     if prefill is None and not sharing:
         whole = splitk.plan(call, spec, device)
-        return replace(whole, notes=[*whole.notes, *notes])
+        # A longer cache may suit the Hopper kernel, so such a call is planned afresh.
+        grow = None if why_not_hopper == [hopper.TOO_SMALL] else whole._grow
+        return replace(whole, notes=[*whole.notes, *notes], _grow=grow)
 
     out, lse = flash_run.new_results(call, torch.device("meta"))
     extras, stages = {"out": out, "lse": lse if call.return_lse else None}, {}
