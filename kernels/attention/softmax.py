@@ -7,6 +7,7 @@ import triton.language as tl
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 _HUGE = tl.constexpr(2.0**24)
+_LOWEST = tl.constexpr(-3.4028234663852886e38)
 
 
 class State(NamedTuple):
@@ -58,9 +59,9 @@ def base2_step(old_max: tl.tensor, products: tl.tensor, scale: tl.tensor) -> Any
     """
     gain = tl.cast(scale, tl.float32) * LOG2_E
     exact_gain, top = _power_of_2_above(gain), tl.max(products, 1)
-    row_max = tl.maximum(old_max, top * tl.where(tl.abs(top * gain) < _HUGE, gain, exact_gain))
-    safe_max = tl.where(row_max == float("-inf"), 0.0, row_max)
-    row_gain = tl.where(tl.abs(safe_max) < _HUGE, gain, exact_gain)
+    row_gain = tl.where(tl.abs(tl.maximum(old_max, top * gain)) < _HUGE, gain, exact_gain)
+    row_max = tl.maximum(old_max, top * row_gain)
+    safe_max = tl.maximum(row_max, _LOWEST)
     weights = tl.exp2(products * row_gain[:, None] - safe_max[:, None])
     return row_max, weights, tl.exp2(old_max - safe_max)
 
