@@ -38,7 +38,7 @@ class Operands(NamedTuple):
     scales: Any
     """For each slot of `k`, its keys' own scales. For MLA, the row statistics of the weights."""
     turns: Any
-    """A barrier for each consumer, which says that the other has issued its products."""
+    """A barrier for each consumer, which says that the other has issued its products; or None."""
 
 
 class Scoring(NamedTuple):

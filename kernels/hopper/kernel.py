@@ -47,7 +47,9 @@ def hopper_forward(
         out = gl.allocate_shared_memory(C.dtype, [2, _ROWS, C.out_width], swizzled(64, C.dtype))
     scale_layout: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
     scales = gl.allocate_shared_memory(gl.float32, [C.stages + 1, C.block_n], scale_layout)
-    x, is_wanted = Operands(q, k, v, out, scales, new_barriers(2, 1)), new_barriers(1, 1)
+    # Triton would reuse an unused barrier's memory, which PTX forbids until it is invalidated.
+    turns = None if C.v_in_k else new_barriers(2, 1)
+    x, is_wanted = Operands(q, k, v, out, scales, turns), new_barriers(1, 1)
 
     # The registers of a consumer, a converter and a single warp must add up to a thread's 512.
     if C.v_in_k:

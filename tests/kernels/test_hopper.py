@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import accel
-from accel.op_builder.attention.backends import hopper
+from accel.op_builder.attention.backends import fused_sdpa, hopper
 from tests.support import oracle
 from tests.support.harness import assert_matches, ints, qkv, randn
 from tests.support.steps import check_step, step
@@ -144,6 +144,21 @@ def test_training_runs_its_forward_pass_there(triton, is_compiled):
     found, expected = (torch.autograd.grad(x.square().sum(), tensors) for x in outs)
     for pair in zip(found, expected, strict=True):
         torch.testing.assert_close(*pair, atol=2e-2, rtol=2e-2)
+
+
+@pytest.mark.parametrize(
+    ("length", "dim", "causal", "backend"),
+    [
+        (4096, 128, True, "triton"),
+        (1024, 128, False, "triton"),
+        (1024, 64, True, "sdpa"),
+        (4096, 64, False, "sdpa"),
+    ],
+)
+def test_cudnn_keeps_only_the_dense_calls_that_it_wins(monkeypatch, length, dim, causal, backend):
+    monkeypatch.setattr(fused_sdpa, "_cudnn_shapes", set())
+    tensors = qkv(4, length, length, dim=dim, dtype=BF16)
+    assert accel.explain(*tensors, causal=causal).backend == backend
 
 
 def test_explain_says_why_the_portable_kernel_serves(triton, monkeypatch):

@@ -81,6 +81,12 @@ def why_not(call: AttentionCall, spec: AttentionSpec, device: Device) -> list[st
     return others + [f"needs {need}" for need, is_met in needs.items() if not is_met]
 
 
+def outruns_cudnn(call: AttentionCall, spec: AttentionSpec) -> bool:
+    """For plain, dense calls, as `benchmarks.dense` finds."""
+    is_long = spec.slots * spec.head_dim > 1 << 16
+    return is_long and (call.causal or (spec.head_dim > 64 and spec.slots <= 4096))
+
+
 def trying_first(
     call: AttentionCall, spec: AttentionSpec, device: Device, plan: Callable[[list[str]], T]
 ) -> T:

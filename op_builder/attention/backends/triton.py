@@ -22,10 +22,11 @@ class TritonBackend(Backend):
 
     def why_slower(self, call: AttentionCall, spec: AttentionSpec, device: Device) -> list[str]:
         # The flag compares cuDNN with the portable kernels, which still run the backward pass.
-        is_portable = spec.uses(*flash.FEATURES) or (
-            inference.is_prefill(spec, device) and bool(hopper.why_not(call, spec, device))
+        may_lose = spec.uses(*flash.FEATURES) or (
+            inference.is_prefill(spec, device)
+            and (hopper.why_not(call, spec, device) != [] or not hopper.outruns_cudnn(call, spec))
         )
-        is_slower = is_portable and fused_sdpa.takes_cudnn(call, spec, device)
+        is_slower = may_lose and fused_sdpa.takes_cudnn(call, spec, device)
         return ["the tuning table has cuDNN as faster for plain, dense work"] * is_slower
 
     def plan(self, call: AttentionCall, spec: AttentionSpec, device: Device) -> Plan:
