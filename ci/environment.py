@@ -16,8 +16,9 @@ from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).resolve().parent.parent
-_DEMO = {"inherit_torch": True, "otherwise": "torch==2.13.0", "extras": ""}
-_DEVELOPMENT = _DEMO | {
+_TORCH = {"inherit_torch": True, "otherwise": "torch==2.13.0"}
+_DEMO = _TORCH | {"extras": "", "install": [["numpy"]]}  # Without NumPy, torch warns on import.
+_DEVELOPMENT = _TORCH | {
     "extras": "test,lint,fronts",
     "install": [["--no-deps", "xformers==0.0.35"]] * (sys.platform == "linux"),
     "triton": "triton==3.9.*" if sys.platform == "linux" else None,  # If torch brings none.
