@@ -1,6 +1,8 @@
 """The base of the op builders, in DeepSpeed's pattern."""
 
 import abc
+import contextlib
+import functools
 import inspect
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -13,9 +15,11 @@ from accel._platform.detect import detect
 from accel._platform.device import Device, describe
 from accel._platform.vendors import VENDORS, device_type
 from accel._samples.workload import COMMON_MODELS, Workload
-from .common import triton_support
+from accel.kernels.native import library
+from accel.kernels.native.library import Library
+from .common import native_support, triton_support
 from .common.choice import KERNEL_OR_TORCH, choose, unavailable
-from .common.errors import announce_fallback
+from .common.errors import BackendError, announce_fallback
 from .common.hooks import Check, Job, TuningTask
 
 _KERNELS = Path(__file__).resolve().parent.parent / "kernels"
@@ -99,7 +103,7 @@ class OpBuilder(abc.ABC):
         return type(self).__module__
 
     def include_paths(self) -> list[str]:
-        """Always empty, like `cxx_args` and `extra_ldflags`: there is no C++ to build."""
+        """With `cxx_args` and `extra_ldflags`, how the C++ among `sources` is built."""
         return []
 
     def cxx_args(self) -> list[str]:
@@ -145,7 +149,7 @@ class OpBuilder(abc.ABC):
     def _build(self, verbose: bool) -> None:
         device = self.device
         if device.vendor == "cpu":
-            return  # Jobs are for GPUs.
+            return  # `jobs` are for GPUs.
         reasons = self._cannot_compile()
         for job in [] if reasons else self.jobs():
             if verbose:
@@ -163,22 +167,52 @@ class OpBuilder(abc.ABC):
         """The jobs for `model`'s head counts, sizes and dtype, or None if the op ignores models."""
         return None
 
+    def _cpu_jobs(self) -> list[Job]:
+        return []
+
 
 class BuiltInBuilder(OpBuilder):
     """The base of accel's own builders. Each names its `jobs` and `checks` modules."""
 
     _BACKENDS: ClassVar[Collection[str]] = KERNEL_OR_TORCH
     _KERNEL_FOLDERS: ClassVar[Sequence[str]]
+    _LIBRARY: ClassVar[Library]
     _JOBS: Any
     _CHECKS: Any
 
     def backends(self) -> Mapping[str, Sequence[str]]:
-        return {name: unavailable(name, self.device) for name in self._BACKENDS}
+        reasons = {name: unavailable(name, self.device) for name in self._BACKENDS}
+        return reasons | {"native": reasons["native"] or self._LIBRARY.why_unbuildable()}
 
     def sources(self) -> list[str]:
         folders = *self._KERNEL_FOLDERS, "common", "quant"
         paths = (path for folder in folders for path in _KERNELS.glob(f"{folder}/*.py"))
-        return sorted(str(path) for path in paths if b".jit\n" in path.read_bytes())
+        triton = [path for path in paths if b".jit\n" in path.read_bytes()]
+        return sorted(map(str, triton + self._LIBRARY.sources()))
+
+    def include_paths(self) -> list[str]:
+        return [str(library.FOLDER)]
+
+    def cxx_args(self) -> list[str]:
+        return self._LIBRARY.cxx_args()
+
+    def extra_ldflags(self) -> list[str]:
+        return list(library.LDFLAGS)
+
+    def _build(self, verbose: bool) -> None:
+        if unavailable("native", self.device):
+            return super()._build(verbose)
+        if verbose:
+            print(f"{self.NAME}: compiling {self._LIBRARY}")
+        with contextlib.suppress(BackendError):
+            native_support.require(self._LIBRARY, is_requested=False)
+
+    def _cpu_jobs(self) -> list[Job]:
+        if reasons := self.backends()["native"]:
+            raise ValueError(f"cannot compile {self.NAME} for {self.device}: {'; '.join(reasons)}")
+        return [
+            Job(str(self._LIBRARY), functools.partial(native_support.compile_job, self._LIBRARY))
+        ]
 
     def _suited(self, jobs: Iterable[Job]) -> list[Job]:
         return [job for job in jobs if job._suits is None or job._suits(self.device)]

@@ -18,7 +18,7 @@ LAYERS = """
     _calls
     _samples
     kernels.common kernels.runtime kernels.fallback
-    kernels.quant
+    kernels.quant kernels.native
     kernels.attention kernels.append kernels.matmul
     kernels.splitk kernels.flash kernels.hopper
     op_builder.common

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import functools
 import time
 from typing import Any
 
 import torch
 
+from accel._platform import cpu
 from .base import Accelerator, Index
 
 
@@ -54,14 +54,6 @@ class Stream(torch.cpu.Stream):
 _DEFAULT_STREAM = Stream()
 
 
-@functools.cache
-def _brand() -> str:
-    import cpuinfo  # The query takes about a second, so its answer is cached.
-
-    info = cpuinfo.get_cpu_info()
-    return str(info.get("brand_raw") or info.get("arch_string_raw", ""))
-
-
 class CpuAccelerator(Accelerator):
     def __init__(self) -> None:
         super().__init__("cpu")
@@ -74,7 +66,7 @@ class CpuAccelerator(Accelerator):
         return "cpu"
 
     def product_name(self, device_index: Index = None) -> str:
-        return _brand()
+        return cpu.brand()
 
     def communication_backend_name(self) -> str:
         return "gloo"

@@ -1,4 +1,4 @@
-"""Compile kernels into Triton's cache ahead of use. With ACCEL_TARGETS, no GPU is needed."""
+"""Compile kernels ahead of use: for this machine, or with ACCEL_TARGETS for GPUs that it lacks."""
 
 import argparse
 import contextlib
@@ -60,12 +60,14 @@ def _devices(typed: str | None) -> list[Device]:
         return [device for target in targets for device in tuned_devices(target)]
     accelerator = accel.get_accelerator()
     if accelerator.name == "cpu":
-        raise ValueError('no GPU is visible; name some, as in ACCEL_TARGETS="sm90;gfx942"')
+        print('No GPU is visible. To build for some, name them, as in ACCEL_TARGETS="sm90;gfx942".')
     return list({describe(accelerator.device(i)): 0 for i in range(accelerator.device_count())})
 
 
 def _jobs(plugin: Plugin, device: Device, model: Workload | None, is_named: bool) -> list[Job]:
     """The op's jobs. If it cannot be built, raises if the user named it, or else prints a note."""
+    if device.vendor == "cpu":  # One library serves every model.
+        return list(plugin.load()(device)._cpu_jobs())
     with plugin.blamed("listing its jobs"):
         builder: OpBuilder = plugin.load()(device)
         reasons = "; ".join(builder._cannot_compile())

@@ -2,13 +2,14 @@
 
 import os
 import re
+import shlex
 from collections.abc import Collection
 from pathlib import Path
 
 from .device import TARGETS, Device
 from .vendors import GPU_VENDORS, vendor_names
 
-BACKENDS = ("triton", "ipex", "sdpa", "reference")
+BACKENDS = ("triton", "native", "ipex", "sdpa", "reference")
 
 _ON, _OFF = ("1", "true", "on", "yes"), ("0", "false", "off", "no")
 
@@ -80,8 +81,27 @@ def parse_targets(text: str, origin: str) -> list[Device]:
     return list(found.values())
 
 
+def cxx() -> list[str]:
+    """The command of the C++ compiler, if the user has named one."""
+    return shlex.split(os.environ.get("CXX", ""))
+
+
+def no_avx512() -> bool:
+    """Whether the user has told torch to keep to narrower vectors."""
+    return os.environ.get("ATEN_CPU_CAPABILITY") in ("default", "avx2")
+
+
 def tuning_dir() -> Path:
     """The folder of the user's tuning tables, which need not exist."""
-    default = os.path.join(os.environ.get("XDG_CONFIG_HOME") or "~/.config", "accel", "tuning")
+    return _folder("ACCEL_TUNING_DIR", "XDG_CONFIG_HOME", "~/.config", "tuning")
+
+
+def cache_dir() -> Path:
+    """The folder of the compiled C++ kernels, which need not exist."""
+    return _folder("ACCEL_CACHE_DIR", "XDG_CACHE_HOME", "~/.cache")
+
+
+def _folder(variable: str, base_variable: str, base: str, *inner: str) -> Path:
+    default = os.path.join(os.environ.get(base_variable) or base, "accel", *inner)
     # Unlike Path.expanduser, os.path's does not raise for a user with no home folder.
-    return Path(os.path.expanduser(os.environ.get("ACCEL_TUNING_DIR") or default))
+    return Path(os.path.expanduser(os.environ.get(variable) or default))

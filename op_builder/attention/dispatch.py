@@ -12,7 +12,7 @@ from torch import Tensor
 from accel._calls.attention import AttentionCall, AttentionSpec, Result, with_qkv
 from accel._calls.indices import INDICES, checked_attention
 from accel._calls.validate import validate
-from accel._common.torch_state import transforms_active
+from accel._common.torch_state import is_watched, transforms_active
 from accel._platform import env
 from accel._platform.device import describe
 from accel._quant.kv import Cache, data_of, parts_of
@@ -21,6 +21,7 @@ from ..common.plan_cache import PlanCache
 from . import growth
 from .backends.base import Backend, Plan
 from .backends.ipex import IpexBackend
+from .backends.native import NativeBackend
 from .backends.sdpa import ReferenceBackend, SdpaBackend
 from .backends.triton import TritonBackend
 
@@ -65,7 +66,8 @@ class Dispatcher:
             scalars: list[object] = [view, *options]
             if type(k) is not Tensor or type(v) is not Tensor:
                 _unwrap_caches(tensors, scalars)
-            scalars += env.dispatch_settings(), torch.is_grad_enabled(), _is_deterministic()
+            modes = torch.is_grad_enabled(), _is_deterministic(), is_watched()
+            scalars += env.dispatch_settings(), modes
             for x in options.values():
                 if isinstance(x, Tensor):
                     tensors.append(x)
@@ -74,9 +76,7 @@ class Dispatcher:
                     scalars.append((*map(type, x), *x))
                 else:
                     scalars.append((type(x), x))
-            if (
-                transforms_active()
-            ):  # Wrapped tensors may have no address, and no such plan uses one.
+            if transforms_active():  # Wrapped tensors may have no address, and need none.
                 scalars.append(validate(as_call(q, k, v, options)).features)
             else:
                 keys, values = tensors[1].data_ptr(), tensors[2].data_ptr()
@@ -149,5 +149,5 @@ def _checking_indices(plan: Plan, spec: AttentionSpec) -> Plan:
     return dataclasses.replace(plan, _run=run, _grow=None)
 
 
-TRITON, IPEX, SDPA, REFERENCE = TritonBackend(), IpexBackend(), SdpaBackend(), ReferenceBackend()
-ATTENTION = Dispatcher([TRITON, IPEX, SDPA, REFERENCE])
+TRITON, SDPA, REFERENCE = TritonBackend(), SdpaBackend(), ReferenceBackend()
+ATTENTION = Dispatcher([TRITON, NativeBackend(), IpexBackend(), SDPA, REFERENCE])

@@ -16,7 +16,7 @@ from accel._common.torch_state import (
 )
 from accel._platform.device import describe
 from accel.kernels.fallback import reference
-from ..common.choice import bind_kernel, choose_while_tracing, unsupported
+from ..common.choice import KernelOption, bind_kernel, choose_while_tracing, unsupported
 
 Pair = tuple[Tensor, Tensor]
 Partials = Tensor | Sequence[Tensor]
@@ -42,10 +42,12 @@ def merge(outs: Partials, lses: Partials, backend: str | None) -> tuple[Tensor, 
         return _merge_op(outs, lses) if name == "triton" else reference.merge(outs, lses)
 
     device = describe(outs.device)
-    run = bind_kernel(backend, device, lambda: _limits(outs, lses), lambda: _bind(outs, lses))
+    kernel = KernelOption(lambda: _limits(outs, lses), lambda: _bind(outs, lses))
+    run = bind_kernel(backend, device, triton=kernel)
     if run is None:
         return reference.merge(outs, lses)
-    return _merge_op(outs, lses) if context_needs((outs, lses)) else run((outs, lses))
+    merged: Pair = _merge_op(outs, lses) if context_needs((outs, lses)) else run((outs, lses))
+    return merged
 
 
 @torch.library.custom_op("accel::merge", mutates_args=())

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -11,15 +11,28 @@ from torch import Tensor
 from accel._common.torch_state import constant_while_tracing
 from accel._platform import env
 from accel._platform.device import Device, describe
-from . import ipex_support, triton_support
+from accel.kernels.native.library import Library
+from . import ipex_support, native_support, triton_support
 from .errors import BackendError, announce_fallback, refusal
 
 T = TypeVar("T")
 Reasons = Callable[[str], Sequence[str]]
 """Maps a backend's name to the reasons against using it."""
 
-KERNEL_OR_TORCH = ("triton", "reference", "sdpa", "ipex")
-"""The backends of an op with one Triton kernel. The last three are the same plain torch."""
+_SUPPORT = {"triton": triton_support, "native": native_support, "ipex": ipex_support}
+
+KERNEL_OR_TORCH = ("triton", "native", "reference", "sdpa", "ipex")
+"""The backends of an op other than attention. Those with no kernel are the same plain torch."""
+
+
+class KernelOption(NamedTuple):
+    """How one backend would serve a call with its kernel."""
+
+    limits: Callable[[], list[str]]
+    bind: Callable[[], Any]
+    why_slower: Sequence[str] = ()
+    library: Library | None = None
+    """The C++ library to build before `bind`."""
 
 
 def requested_backend(argument: object) -> str | None:
@@ -32,9 +45,7 @@ def requested_backend(argument: object) -> str | None:
 
 def unavailable(name: str, device: Device) -> list[str]:
     """Why the backend `name` can serve no call at all on `device`."""
-    if name == "triton":
-        return triton_support.unavailable(device)
-    return ipex_support.unavailable(device) if name == "ipex" else []
+    return _SUPPORT[name].unavailable(device) if name in _SUPPORT else []
 
 
 def choose(
@@ -75,19 +86,25 @@ def choose(
     raise refusal(rejected)
 
 
-def bind_kernel(
-    backend: str | None, device: Device, limits: Callable[[], list[str]], bind: Callable[[], T]
-) -> T | None:
+def bind_kernel(backend: str | None, device: Device, **kernels: KernelOption) -> Any:
     """Chooses among `KERNEL_OR_TORCH`. Returns the bound kernel, or None for plain torch."""
+    requested = requested_backend(backend)
 
     def why_not(name: str) -> list[str]:
-        return unavailable(name, device) or (limits() if name == "triton" else [])
+        return unavailable(name, device) or (kernels[name].limits() if name in kernels else [])
 
-    def prepare(name: str) -> T | None:
+    def why_slower(name: str) -> Sequence[str]:
+        return kernels[name].why_slower if name in kernels else ()
+
+    def prepare(name: str) -> Any:
+        if name not in kernels:
+            return None
+        if library := kernels[name].library:
+            native_support.require(library, is_requested=requested is not None)
         with triton_support.building():
-            return bind() if name == "triton" else None
+            return kernels[name].bind()
 
-    return choose(requested_backend(backend), device, KERNEL_OR_TORCH, why_not, prepare)[0]
+    return choose(requested, device, KERNEL_OR_TORCH, why_not, prepare, why_slower)[0]
 
 
 def choose_while_tracing(
@@ -125,9 +142,16 @@ def _constant_choice(
         return "", str(error)
 
 
-def unsupported(needs: Sequence[str], dtypes: Sequence[torch.dtype]) -> list[str]:
+def unsupported(
+    needs: Sequence[str], dtypes: Sequence[torch.dtype], backend: str = "triton"
+) -> list[str]:
     """A kernel's reasons to refuse a call: one for each of `needs`, and each unsupported dtype."""
     reasons = [f"does not support {need}" for need in needs]
+    support = triton_support if backend == "triton" else native_support
     for dtype in dtypes:
-        reasons += triton_support.unsupported_dtype(dtype)
+        reasons += support.unsupported_dtype(dtype)
     return list(dict.fromkeys(reasons))
+
+
+def refused_by_kernels(needs: Sequence[str]) -> dict[str, list[str]]:
+    return {name: unsupported(needs, ()) for name in ("triton", "native")}

@@ -1,5 +1,6 @@
 """The builder of the attention op for prefill and training."""
 
+from accel.kernels.native import library
 from ..attention.dispatch import ATTENTION
 from ..builder import BuiltInBuilder
 from . import checks, jobs, tune
@@ -11,6 +12,7 @@ class FlashAttentionBuilder(BuiltInBuilder):
     _OTHER_BUILD_VARS = ("DS_BUILD_FlashAttention",)
     _BACKENDS = tuple(ATTENTION.backends)
     _KERNEL_FOLDERS = "flash", "hopper", "attention"
+    _LIBRARY = library.ATTENTION
     _JOBS, _CHECKS = jobs, checks
     _tuning_tasks = staticmethod(tune.tasks)
 

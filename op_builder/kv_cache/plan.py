@@ -1,4 +1,4 @@
-"""Checks an append, and sends it to Triton or to torch."""
+"""Checks an append, and sends it to a kernel or to torch."""
 
 from collections.abc import Callable
 from typing import Any
@@ -20,8 +20,17 @@ from accel._platform import env
 from accel._platform.device import describe
 from accel._quant.kv import data_of, encoding_of, format_of, from_parts
 from accel.kernels.fallback import append as torch_append
+from accel.kernels.native import append as native_append
+from accel.kernels.native import library
 from accel.kernels.runtime.sizes import MAX_LENGTH
-from ..common.choice import bind_kernel, choose_while_tracing, unsupported
+from ..common import native_support
+from ..common.choice import (
+    KernelOption,
+    bind_kernel,
+    choose_while_tracing,
+    refused_by_kernels,
+    unsupported,
+)
 from ..common.plan_cache import PlanCache
 
 Run = Callable[[AppendCall], Tensor | None]
@@ -72,10 +81,19 @@ def _differentiable(call: AppendCall) -> list[Tensor | None]:
     return tensors
 
 
-def _limits(call: AppendCall) -> list[str]:
+def _unsupported(call: AppendCall, backend: str) -> list[str]:
     needs = [need for need in context_needs(append_tensors(call)) if need != GRADIENTS]
     dtypes = [x.dtype for x in (call.k, call.rotary_cos) if x is not None]
-    reasons = unsupported([*needs, *context_needs(_differentiable(call))], dtypes)
+    return unsupported([*needs, *context_needs(_differentiable(call))], dtypes, backend)
+
+
+def _native_limits(call: AppendCall) -> list[str]:
+    encodings = [encoding_of(x) for x in (call.k_cache, call.v_cache) if x is not None]
+    return _unsupported(call, "native") + native_support.unsupported_formats(encodings)
+
+
+def _limits(call: AppendCall) -> list[str]:
+    reasons = _unsupported(call, "triton")
     if max(call.k.shape[-1], 0 if call.v is None else call.v.shape[-1]) > MAX_HEAD_DIM:
         reasons.append(f"does not support head sizes over {MAX_HEAD_DIM}")
     if max(capacity_of(call), call.k.shape[:-2].numel()) >= MAX_LENGTH:
@@ -94,15 +112,18 @@ def _plan(call: AppendCall, backend: str | None, *, has_addresses: bool) -> Run:
     if has_addresses:
         check_separate(call)
     device = describe(call.k.device)
-    kernel = bind_kernel(backend, device, lambda: _limits(call), lambda: _bind(call))
-    run = kernel or torch_append.append
+    triton = KernelOption(lambda: _limits(call), lambda: _bind(call))
+    native = KernelOption(
+        lambda: _native_limits(call), lambda: native_append.bind(call), library=library.APPEND
+    )
+    run: Run = bind_kernel(backend, device, triton=triton, native=native) or torch_append.append
     return (lambda later: run(checked_append(later))) if call.k.is_cpu else run
 
 
 def _traced(call: AppendCall, backend: str | None) -> Tensor | None:
     validate_append(call)
     if needs := context_needs(_differentiable(call)):  # The custom op would drop derivatives.
-        choose_while_tracing(backend, call.k, {"triton": unsupported(needs, ())})
+        choose_while_tracing(backend, call.k, refused_by_kernels(needs))
         # Comparing dynamic sizes adds a guard, which torch.export rejects.
         sizes = call.start, capacity_of(call), *call.k.shape
         if call.kv_lens is None and not any(isinstance(n, torch.SymInt) for n in sizes):

@@ -1,5 +1,6 @@
 """The builder of the op that quantises to MXFP and multiplies by it."""
 
+from accel.kernels.native import library
 from ..builder import BuiltInBuilder
 from . import checks, jobs, tune
 from .op import ScaledMatmulOp
@@ -8,6 +9,7 @@ from .op import ScaledMatmulOp
 class ScaledMatmulBuilder(BuiltInBuilder):
     NAME = "scaled_matmul"
     _KERNEL_FOLDERS = "matmul", "append"
+    _LIBRARY = library.MATMUL
     _JOBS, _CHECKS = jobs, checks
     _tuning_tasks = staticmethod(tune.tasks)
 

@@ -20,7 +20,7 @@ from accel._quant.formats import MX_BLOCK
 from accel.kernels.fallback import matmul as torch_matmul
 from accel.kernels.fallback.matmul import IN_TORCH
 from accel.kernels.runtime import workspace
-from ..common.choice import choose_while_tracing, unsupported
+from ..common.choice import choose_while_tracing, refused_by_kernels
 from .plan import MatmulPlan, find_plan
 
 
@@ -81,7 +81,7 @@ class _Linear(torch.autograd.Function):
 def _traced(call: MatmulCall) -> Tensor:
     spec = validate_matmul(call)
     if transforms_active():  # A custom op would give zero tangents.
-        choose_while_tracing(call.backend, call.w, {"triton": unsupported([TRANSFORMS], ())})
+        choose_while_tracing(call.backend, call.w, refused_by_kernels([TRANSFORMS]))
         return torch_matmul.multiply(call, spec, IN_TORCH)
     out: Tensor = _matmul_op(*call)
     return out

@@ -19,9 +19,11 @@ from accel._tuning.kernels import TuningKey, bucket
 from accel._tuning.lookup import find_row
 from accel.kernels.fallback import matmul as torch_matmul
 from accel.kernels.fallback.matmul import IN_TORCH, Dequantizer
+from accel.kernels.native import library
+from accel.kernels.native import matmul as native_matmul
 from accel.kernels.runtime.sizes import MAX_LENGTH
 from ..common import triton_support
-from ..common.choice import bind_kernel, unsupported
+from ..common.choice import KernelOption, bind_kernel, unsupported
 from ..common.plan_cache import PlanCache
 
 if TYPE_CHECKING:
@@ -29,6 +31,7 @@ if TYPE_CHECKING:
 
 OP = "scaled_matmul"
 _DECODED_ELEMENTS = 1 << 26  # The most weights that one launch dequantises.
+_NATIVE_ROWS = 64
 
 
 class MatmulPlan(NamedTuple):
@@ -76,20 +79,28 @@ def _plan(call: MatmulCall) -> MatmulPlan:
     spec, torch_device = validate_matmul(call), call.w.device
     device, needs = describe(torch_device), context_needs(matmul_tensors(call))
 
-    def why_not() -> list[str]:
-        dtypes = [None if spec.x_format else spec.dtype, spec.bias_dtype, spec.out_dtype]
-        reasons = unsupported([n for n in needs if n != GRADIENTS], [x for x in dtypes if x])
-        if max(spec.m, spec.n, spec.k) >= MAX_LENGTH:
-            reasons.append(f"does not support sizes of {MAX_LENGTH} or more")
-        return reasons
+    dtypes = [x for x in (not spec.x_format and spec.dtype, spec.bias_dtype, spec.out_dtype) if x]
+    beyond_gradients, in_torch = [n for n in needs if n != GRADIENTS], _in_pieces(spec, IN_TORCH)
 
-    def bind() -> MatmulPlan:
+    def triton_limits() -> list[str]:
+        is_long = max(spec.m, spec.n, spec.k) >= MAX_LENGTH
+        too_long = [f"does not support sizes of {MAX_LENGTH} or more"] * is_long
+        return unsupported(beyond_gradients, dtypes) + too_long
+
+    def bind_triton() -> MatmulPlan:
         scheduled = triton_support.scheduled_as(device)
         config = find_row(scheduled, OP, tuning_key(spec)).config
         return kernel_plan(spec, scheduled, config, torch_device)
 
-    kernel = bind_kernel(call.backend, device, why_not, bind)
-    return (kernel or _in_pieces(spec, IN_TORCH))._replace(needs=needs)
+    native = KernelOption(
+        lambda: unsupported(beyond_gradients, dtypes, "native"),
+        lambda: in_torch._replace(forward=native_matmul.bind(spec)),
+        [f"torch's matmul is quicker for more than {_NATIVE_ROWS} rows"] * (spec.m > _NATIVE_ROWS),
+        library.MATMUL,
+    )
+    triton = KernelOption(triton_limits, bind_triton)
+    plan: MatmulPlan = bind_kernel(call.backend, device, triton=triton, native=native) or in_torch
+    return plan._replace(needs=needs)
 
 
 def kernel_plan(

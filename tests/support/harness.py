@@ -23,9 +23,12 @@ DEVICE = torch.empty(0, device=accel.get_accelerator().device()).device
 NAN, INF = float("nan"), float("inf")
 
 # "masked" runs the SDPA backend as on a GPU: by masking, without reading lengths on the host.
-BACKENDS = ["triton", "sdpa", "reference"] + ["masked"] * (DEVICE.type == "cpu")
+BACKENDS = ["triton", "sdpa", "reference"] + ["masked", "native"] * (DEVICE.type == "cpu")
 if any(importlib.metadata.distributions(name="intel_extension_for_pytorch")):
     BACKENDS.append("ipex")
+
+KERNELS = ["triton"] + ["native"] * (DEVICE.type == "cpu")
+"""The backends with kernels of their own."""
 
 # Tolerances are relative to the largest expected value, and allow a few roundings of the dtype.
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
@@ -77,8 +80,10 @@ class Harness:
         """Runs the backend without checking lengths and page numbers first, as on a GPU."""
         call = AttentionCall(q, k, v, **options)
         spec = validate(call)
-        if self.backend == "triton":
-            out, lse = ATTENTION.backends["triton"].plan(call, spec, describe(q.device))._run(call)
+        if self.backend in KERNELS:
+            out, lse = (
+                ATTENTION.backends[self.backend].plan(call, spec, describe(q.device))._run(call)
+            )
         else:
             backend = ATTENTION.backends.get(self.backend, SDPA)
             out, lse = attend_in_blocks(call, spec, backend.step(spec, q.is_cpu), on_host=False)
@@ -93,7 +98,7 @@ class Harness:
         assert lse.is_contiguous()
         assert_matches(out, expected)
         assert_lse_matches(lse, expected_lse)
-        if self.backend != "triton":  # The other backends take a different path without an LSE.
+        if self.backend not in KERNELS:  # The fall-backs take a different path without an LSE.
             assert_matches(self(q, k, v, **options), expected)
         return out, lse
 

@@ -1,0 +1,59 @@
+"""Lowers an append to `AppendCall` in append.cpp."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from accel._calls.append import AppendCall, append_tensors, batch_of, capacity_of
+from accel._quant.formats import FORMATS
+from accel._quant.kv import Cache, encoding_of
+from . import abi
+from .library import APPEND
+
+
+def _encoding(cache: Cache | None) -> list[int | float]:
+    """`Encoding` in encode.h."""
+    encoding = None if cache is None else encoding_of(cache)
+    if encoding is None:
+        return [0] * 12
+    format = FORMATS[encoding.format]
+    return [
+        format.bits, format.mantissa, format.bias, format.nan_code, format.top_exponent,
+        format.is_unsigned, encoding.groups, encoding.per_token,
+        format.least, format.largest, encoding.largest_input, encoding.least_scale,
+    ]  # fmt: skip
+
+
+def _written(tensors: tuple[Tensor | None, ...]) -> list[Tensor]:
+    """Of `append_tensors`, the codes and any scales that each token has for itself."""
+    return [x for x in tensors[:4] if x is not None and x.dim() > 1]
+
+
+def bind(call: AppendCall) -> Callable[[AppendCall], Tensor | None]:
+    """The function to run on each call that has the layouts and options of `call`."""
+    launch, k, q, cos = abi.launcher(APPEND), call.k, call.q, call.rotary_cos
+    fields = [
+        *abi.cache_fields(call.k_cache), *abi.cache_fields(call.v_cache),
+        *(abi.field(x, 4) for x in (k, call.v, q)),
+        *map(abi.field, (call.kv_lens, call.block_table, call.cu_seqlens)),
+        *(abi.field(x, 2) for x in (call.positions, cos, call.rotary_sin)),
+        abi.ABSENT if q is None else abi.contiguous_field(q.dtype, q.shape, 4),
+    ]  # fmt: skip
+    numbers = [
+        batch_of(call), *(1, *k.shape[:-2])[-2:], k.shape[-2], 0 if q is None else q.shape[-2],
+        k.shape[-1], 0 if call.v is None else call.v.shape[-1], capacity_of(call),
+        *call.k_cache.shape[:2], *((0, 0) if cos is None else cos.shape),
+        bool(call.rotary_interleaved), *_encoding(call.k_cache), *_encoding(call.v_cache),
+    ]  # fmt: skip
+    packed = abi.pack(fields, numbers)
+
+    def run(call: AppendCall) -> Tensor | None:
+        tensors = append_tensors(call)
+        written = _written(tensors)
+        rotated = None if call.q is None else call.q.new_empty(call.q.shape)
+        launch(packed + abi.pack([], [call.start]), (*tensors, rotated))
+        torch.autograd.graph.increment_version(written)
+        return rotated
+
+    return run
