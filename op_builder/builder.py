@@ -210,9 +210,8 @@ class BuiltInBuilder(OpBuilder):
     def _cpu_jobs(self) -> list[Job]:
         if reasons := self.backends()["native"]:
             raise ValueError(f"cannot compile {self.NAME} for {self.device}: {'; '.join(reasons)}")
-        return [
-            Job(str(self._LIBRARY), functools.partial(native_support.compile_job, self._LIBRARY))
-        ]
+        compile_ = functools.partial(native_support.compile_job, self._LIBRARY)
+        return [Job(str(self._LIBRARY), compile_)]
 
     def _suited(self, jobs: Iterable[Job]) -> list[Job]:
         return [job for job in jobs if job._suits is None or job._suits(self.device)]

@@ -64,8 +64,8 @@ class Attend {
  public:
   explicit Attend(const Plan& plan)
       : plan_(plan),
-        keys_(plan.k, plan.schedule.most_heads),
-        values_(plan.v, plan.schedule.most_heads),
+        keys_(plan.k),
+        values_(plan.v),
         own_(plan.schedule.most_rows, plan.v.width),
         rows_(plan.schedule.most_rows),
         q_(plan.schedule.most_rows * plan.k.width),
@@ -140,16 +140,18 @@ class Attend {
     for (; first < end; first += kTile, std::swap(places, next)) {
       const Index count = std::min<Index>(end - first, kTile);
       locate(item.sequence, first + kTile, end, next);
-      keys_.seek(places, count, next, item.first_head, item.heads);
-      values_.seek(places, count, next, item.first_head, item.heads);
-      for (Index head = 0, base = 0; head < item.heads; head++, base += item.rows) {
-        k.multiply_transposed(keys_.tile(head), item.rows, &q_[base * k.width], scores);
+      keys_.seek(places, count, next), values_.seek(places, count, next);
+      for (Index h = 0, base = 0; h < item.heads; h++, base += item.rows) {
+        const Tile &keys = keys_.tile(item.first_head + h), &values = values_.tile(item.first_head + h);
+        k.multiply_transposed(keys, item.rows, &q_[base * k.width], scores);
         for (Index r = 0; r < item.rows; r++) {
           Floats* own = &scores_[r * kTileVectors];
+          keys_.apply_deferred_scales(own);
           score(plan_.call, item.sequence, rows_[base + r], first, count, k.unit, own);
           rescale_[r] = softmax[base + r].step(own);
+          values_.apply_deferred_scales(own);
         }
-        v.accumulate(values_.tile(head), item.rows, scores, rescale_.data(), acc + base * v.width);
+        v.accumulate(values, item.rows, scores, rescale_.data(), acc + base * v.width);
       }
     }
   }

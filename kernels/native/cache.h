@@ -6,6 +6,8 @@
 
 namespace accel {
 
+constexpr int kTileVectors = kTile / kLanes;
+
 // A token's index on a cache's first two axes.
 struct Place {
   Index outer, slot;
@@ -16,7 +18,7 @@ struct Place {
 struct Cache {
   const Tensor &codes, &scales;
   Index dim, groups, group_steps, width, group_bytes, step_bytes, item_bytes;
-  bool needs_copy;
+  bool needs_copy, defers_scale;
   float unit;
   std::vector<int32_t> position;
   void (*multiply_transposed)(const Tile&, Index, const float*, float*);
@@ -26,9 +28,10 @@ struct Cache {
       : codes(codes), scales(scales), dim(dim), groups(groups), position(dim) {
     Index bits = 0;
     bool is_interleaved = false;
-    with_decoder(codes.type, [&](auto decoder) {
+    with_decoder(codes.type, has_shift(), [&](auto decoder) {
       using D = decltype(decoder);
       bits = D::kBits, is_interleaved = D::kInterleaved, unit = D::kUnit;
+      defers_scale = scales && !D::kScaled;
       multiply_transposed = accel::multiply_transposed<D>, accumulate = accel::accumulate<D>;
     });
     const Index size = dim / groups;
@@ -49,40 +52,37 @@ struct Cache {
 // One thread's view of a cache. `seek` takes a tile's tokens, and `tile` then gives each head's.
 class Reader {
  public:
-  Reader(const Cache& cache, Index most_heads)
+  explicit Reader(const Cache& cache)
       : cache_(cache),
-        ahead_(most_heads * kTile),
-        affine_(kTile * cache.groups),
-        copies_(cache.needs_copy ? kTile * cache.padded_row_bytes() : 0) {
-    tile_.affine = affine_.data(), tile_.groups = cache.groups;
-    tile_.group_steps = cache.group_steps;
-    std::fill_n(affine_.data(), kTile * cache.groups, Affine{1, 0});
-  }
+        scales_(kTile * cache.groups),
+        shifts_(kTile * cache.groups),
+        copies_(cache.needs_copy ? kTile * cache.padded_row_bytes() : 0),
+        tile_{{}, {}, scales_.data(), shifts_.data(), 0, cache.groups, cache.group_steps} {}
 
   // `places` and `next` hold kTile tokens each: this tile's, and those to prefetch.
-  void seek(const Place* places, Index count, const Place* next, Index first_head, Index heads) {
+  void seek(const Place* places, Index count, const Place* next) {
     const Tensor &codes = cache_.codes, &scales = cache_.scales;
-    // Prefetching goes in the order of memory, whichever head is being multiplied.
-    const bool heads_are_inner = codes.stride[2] < codes.stride[1];
-    const Index token_step = heads_are_inner ? heads : 1, head_step = heads_are_inner ? 1 : kTile;
     tile_.count = count;
     for (Index j = 0; j < kTile; j++) {
-      tokens_[j] = codes.at(places[j].outer, places[j].slot, first_head);
-      const char* later = codes.at(next[j].outer, next[j].slot, first_head);
-      for (Index h = 0; h < heads; h++) {
-        ahead_[j * token_step + h * head_step] = later + h * codes.stride[2];
-      }
+      tokens_[j] = codes.at(places[j].outer, places[j].slot);
+      next_tokens_[j] = codes.at(next[j].outer, next[j].slot);
       if (!scales) continue;
-      token_scales_[j] = scales.at(places[j].outer, places[j].slot, first_head);
-      __builtin_prefetch(scales.at(next[j].outer, next[j].slot, first_head), 0, 2);
-      __builtin_prefetch(scales.at(next[j].outer, next[j].slot, first_head + heads - 1), 0, 2);
+      token_scales_[j] = scales.at(places[j].outer, places[j].slot);
+      __builtin_prefetch(scales.at(next[j].outer, next[j].slot), 0, 2);
     }
   }
 
-  // `head` counts from the first one that `seek` was given.
+  // Multiplies a row of scores or weights by the last tile's scales, unless the loops apply them.
+  ACCEL_INLINE void apply_deferred_scales(Floats* x) const {
+    if (!cache_.defers_scale) return;
+    ACCEL_UNROLL for (int i = 0; i < kTileVectors; i++) x[i] *= load<Floats>(&scales_[i * kLanes]);
+  }
+
   const Tile& tile(Index head) {
-    tile_.ahead = &ahead_[head * kTile];
-    for (Index j = 0; j < kTile; j++) tile_.rows[j] = tokens_[j] + head * cache_.codes.stride[2];
+    const Index offset = head * cache_.codes.stride[2];
+    for (Index j = 0; j < kTile; j++) {
+      tile_.rows[j] = tokens_[j] + offset, tile_.ahead[j] = next_tokens_[j] + offset;
+    }
     if (cache_.needs_copy) copy_rows();
     switch (cache_.scales.type) {
       case Type::kFp32: read_scales<float>(head); break;
@@ -105,9 +105,8 @@ class Reader {
       const Index offset = head * cache_.scales.stride[2] + group * (1 + kHasShift) * stride;
       for (Index j = 0; j < kTile; j++) {
         const char* own = token_scales_[j] + offset;
-        Affine& affine = affine_[j * groups + group];
-        affine.scale = float(load<T>(own));
-        if constexpr (kHasShift) affine.shift = float(load<T>(own + stride)) * per_unit;
+        scales_[j * groups + group] = float(load<T>(own));
+        if constexpr (kHasShift) shifts_[j * groups + group] = float(load<T>(own + stride)) * per_unit;
       }
     }
   }
@@ -132,11 +131,10 @@ class Reader {
   }
 
   const Cache& cache_;
-  Tile tile_;
-  const char *tokens_[kTile], *token_scales_[kTile];
-  Buffer<const char*> ahead_;
-  Buffer<Affine> affine_;
+  const char *tokens_[kTile], *next_tokens_[kTile], *token_scales_[kTile];
+  Buffer<float> scales_, shifts_;
   std::vector<char> copies_;  // The padding stays zero.
+  Tile tile_;
 };
 
 }  // namespace accel

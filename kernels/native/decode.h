@@ -18,6 +18,18 @@ struct Decoder {
   static constexpr int kBits = Bits;
   static constexpr bool kInterleaved = Interleaved;
   static constexpr float kUnit = Unit;  // A decoded 1 stands for this, which results are scaled by.
+  static constexpr bool kScaled = false, kShifted = false;
+};
+
+// These two make the loops apply each group's scale, or its scale and shift, to the decoded codes.
+template <class D>
+struct Scaled : D {
+  static constexpr bool kScaled = true;
+};
+
+template <class D>
+struct Shifted : Scaled<D> {
+  static constexpr bool kShifted = true;
 };
 
 ACCEL_INLINE Pair load_fp16_pair(const void* p) {
@@ -85,18 +97,18 @@ struct DecodeE2m1 : Decoder<4, true> {
   }
 };
 
-// Calls `use` with the decoder of `type`.
+// Calls `use` with a cache's decoder. A lone scale is cheaper to apply to the scores or the weights.
 template <class Use>
-auto with_decoder(Type type, Use use) {
+void with_decoder(Type type, bool has_shift, Use use) {
   switch (type) {
     case Type::kBf16: return use(DecodeBf16{});
     case Type::kFp16: return use(DecodeFp16{});
     case Type::kE5m2: return use(DecodeE5m2{});
-    case Type::kE4m3: return use(DecodeE4m3{});
-    case Type::kE4m3Fnuz: return use(DecodeE4m3Fnuz{});
+    case Type::kE4m3: return has_shift ? use(Shifted<DecodeE4m3>{}) : use(DecodeE4m3{});
+    case Type::kE4m3Fnuz: return has_shift ? use(Shifted<DecodeE4m3Fnuz>{}) : use(DecodeE4m3Fnuz{});
     case Type::kInt8: return use(DecodeInt8{});
-    case Type::kUint4: return use(DecodeUint4{});
-    case Type::kE2m1: return use(DecodeE2m1{});
+    case Type::kUint4: return use(Shifted<DecodeUint4>{});
+    case Type::kE2m1: return use(Scaled<DecodeE2m1>{});
     default: return use(DecodeFp32{});
   }
 }

@@ -34,17 +34,19 @@ struct Plan {
 template <class D>
 class Multiply {
  public:
-  explicit Multiply(const Plan<D>& plan) : plan_(plan), affine_(kTile * plan.call.k / kMxBlock) {}
+  explicit Multiply(const Plan<D>& plan) : plan_(plan), scales_(kTile * plan.call.k / kMxBlock) {}
 
   void operator()(Index task) {
     const MatmulCall& c = plan_.call;
     const Index first = task * kTile, count = std::min<Index>(c.n - first, kTile);
-    const char* ahead[kTile];
-    Tile tile{{}, ahead, affine_.data(), count, c.k / kMxBlock, kMxBlock / kStep};
+    const Index groups = c.k / kMxBlock;
+    Tile tile{{}, {}, scales_.data(), nullptr, count, groups, kMxBlock / kStep};
     for (Index j = 0; j < kTile; j++) {
       const Index row = std::min(first + j, c.n - 1);
-      tile.rows[j] = c.w.at(row), ahead[j] = c.w.at(std::min(row + kAhead, c.n - 1));
-      read_scales(c.w_scales.at(row), tile.groups, &affine_[j * tile.groups]);
+      tile.rows[j] = c.w.at(row), tile.ahead[j] = c.w.at(std::min(row + kAhead, c.n - 1));
+      const char* exponents = c.w_scales.at(row);
+      float* __restrict scales = &scales_[j * groups];
+      for (Index i = 0; i < groups; i++) scales[i] = float(load<E8m0>(exponents + i));
     }
 
     float bias[kTile] = {}, products[kRunRows][kTile];
@@ -62,12 +64,8 @@ class Multiply {
  private:
   static constexpr Index kAhead = 8;  // Rows. The next tile may go to another thread.
 
-  static void read_scales(const char* __restrict scales, Index count, Affine* __restrict affine) {
-    for (Index i = 0; i < count; i++) affine[i] = {float(load<E8m0>(scales + i)), 0};
-  }
-
   const Plan<D>& plan_;
-  Buffer<Affine> affine_;
+  Buffer<float> scales_;
 };
 
 template <class D>
@@ -77,7 +75,8 @@ void multiply(const MatmulCall& call, Threads threads) {
 }
 
 void matmul(const MatmulCall& call, Threads threads) {
-  (call.w.type == Type::kE2m1 ? multiply<DecodeE2m1> : multiply<DecodeE4m3>)(call, threads);
+  if (call.w.type == Type::kE2m1) return multiply<Scaled<DecodeE2m1>>(call, threads);
+  multiply<Scaled<DecodeE4m3>>(call, threads);
 }
 
 }  // namespace

@@ -8,15 +8,10 @@ namespace accel {
 constexpr int kTile = 32;   // Stored rows in a tile: keys, values or a matmul's weight rows.
 constexpr int kBlock = 4;   // The most fp32 rows that share one decoding of the tile.
 
-// A quantised value is code * scale + shift.
-struct Affine {
-  float scale, shift;
-};
-
 struct Tile {
-  const char* rows[kTile];   // From `count` on, any readable row.
-  const char* const* ahead;  // kTile rows to prefetch while these are read.
-  const Affine* affine;      // [kTile, groups], for a quantised type.
+  const char* rows[kTile];       // From `count` on, any readable row.
+  const char* ahead[kTile];      // The rows to prefetch while these are read.
+  const float *scales, *shifts;  // Each is [kTile, groups].
   Index count, groups, group_steps;
 
   Index width() const { return groups * group_steps * kStep; }
@@ -27,11 +22,14 @@ ACCEL_INLINE Pair read_step(const Tile& tile, Index row, Index group, Index step
   const Index offset = step * (kStep * D::kBits / 8);
   __builtin_prefetch(tile.ahead[row] + offset, 0, 2);
   const Pair x = D::step(tile.rows[row] + offset);
-  if constexpr (D::kBits > 8) {
-    return x;
+  const Index at = row * tile.groups + group;
+  if constexpr (D::kShifted) {
+    const float scale = tile.scales[at], shift = tile.shifts[at];
+    return {x.first * scale + shift, x.second * scale + shift};
+  } else if constexpr (D::kScaled) {
+    return {x.first * tile.scales[at], x.second * tile.scales[at]};
   } else {
-    const Affine a = tile.affine[row * tile.groups + group];
-    return {x.first * a.scale + a.shift, x.second * a.scale + a.shift};
+    return x;
   }
 }
 

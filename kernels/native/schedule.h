@@ -50,7 +50,7 @@ class Schedule {
   std::vector<Item> items;
   std::vector<Piece> pieces;
   std::vector<Index> split_items;
-  Index partial_rows = 0, most_heads = 1, most_rows = 1;  // The last is over all an item's heads.
+  Index partial_rows = 0, most_rows = 1;  // The second is over all an item's heads.
   Threads threads;
 
   Schedule(const AttentionCall& call, Threads available) : call_(call) {
@@ -114,7 +114,7 @@ class Schedule {
       for (Index head = 0; head < c.kv_heads; head += each) {
         items.push_back({s, head, std::min(each, c.kv_heads - head), first_row, rows, first_key, end_key});
       }
-      most_heads = std::max(most_heads, each), most_rows = std::max(most_rows, each * rows);
+      most_rows = std::max(most_rows, each * rows);
     }
   }
 

@@ -5,8 +5,6 @@
 
 namespace accel {
 
-constexpr int kTileVectors = kTile / kLanes;
-
 struct Row {
   Index query, head;  // The query counts from its sequence's first.
   Index position;

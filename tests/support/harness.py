@@ -81,9 +81,8 @@ class Harness:
         call = AttentionCall(q, k, v, **options)
         spec = validate(call)
         if self.backend in KERNELS:
-            out, lse = (
-                ATTENTION.backends[self.backend].plan(call, spec, describe(q.device))._run(call)
-            )
+            plan = ATTENTION.backends[self.backend].plan(call, spec, describe(q.device))
+            out, lse = plan._run(call)
         else:
             backend = ATTENTION.backends.get(self.backend, SDPA)
             out, lse = attend_in_blocks(call, spec, backend.step(spec, q.is_cpu), on_host=False)

@@ -46,9 +46,8 @@ class NativeBackend(Backend):
         if spec.uses("prefixes"):
             notes += why_unshared(spec) or ["each shared prefix is read once"]
             if not why_unshared(spec):
-                return Plan(
-                    self.name, functools.partial(attend_sharing, attend=_attend), notes=notes
-                )
+                run = functools.partial(attend_sharing, attend=_attend)
+                return Plan(self.name, run, notes=notes)
 
         launch, is_plain = Attention(call, spec), not spec.uses(QUANTIZED)
 
