@@ -129,8 +129,7 @@ def test_packed_sequences_do_not_see_each_other(kind, use_cache, calls):
     found = run(cu_seq_lens_q=offsets, cu_seq_lens_k=offsets, max_length_q=7, max_length_k=7)
     assert_same(found, expected)
     assert all(call["max_seqlen_k"] == 7 for call in calls)
-    if not use_cache:  # transformers infers packing from `position_ids` only without a cache.
-        assert_same(run(), expected)
+    assert_same(run(), expected)
 
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])

@@ -9,13 +9,14 @@ import accel
 from accel.op_builder.attention.op import HEADS_FIRST, attend_view
 from ._cache import Stored
 from ._masks import Mask, Options
-from ._packed import attend_packed
+from ._packed import attend_packed, attend_rows
+from ._positions import Packed
 
 # Models pass down every keyword of their `forward`. The ones below take effect outside attention.
 _NOT_FOR_ATTENTION = frozenset({
     "cache_position", "encoder_attention_mask", "encoder_hidden_states", "labels",
     "logits_to_keep", "mm_token_type_ids", "num_items_in_batch", "output_hidden_states",
-    "output_router_logits", "position_ids", "return_dict", "seq_idx", "shift_labels",
+    "output_router_logits", "return_dict", "seq_idx", "shift_labels",
     "token_type_ids", "use_cache",
 })  # fmt: skip
 
@@ -34,6 +35,7 @@ def attend(
     softcap: float | None = None,
     s_aux: Tensor | None = None,
     position_bias: Tensor | None = None,
+    position_ids: Tensor | None = None,
     cu_seq_lens_q: Tensor | None = None,
     cu_seq_lens_k: Tensor | None = None,
     max_length_q: int | None = None,
@@ -53,7 +55,8 @@ def attend(
     queries = query.shape[2]
     keys = key.cache.shape[1] if isinstance(key, Stored) else key.shape[2]
 
-    used = None
+    is_packed = cu_seq_lens_q is not None or cu_seq_lens_k is not None
+    used = found = None
     options: Options
     if isinstance(attention_mask, Mask):
         options = {**attention_mask.options}
@@ -62,6 +65,11 @@ def attend(
         used = attention_mask.used
         if used is not None and position_bias is not None:
             position_bias = position_bias[..., :used]
+        packing = attention_mask.packing
+        if packing is not None and position_ids is not None and not is_packed:
+            found = packing.find(position_ids, query, wants_mask=position_bias is not None)
+        if isinstance(found, Tensor):
+            options["bias"] = found & options["bias"] if "bias" in options else found
     elif isinstance(attention_mask, Tensor):
         if (dtype := attention_mask.dtype) != torch.bool and not dtype.is_floating_point:
             raise TypeError(f"attention_mask: expected a boolean or additive mask, got {dtype}")
@@ -86,17 +94,27 @@ def attend(
         options["dropout_p"] = dropout
     options["scale"] = scaling
 
-    is_packed = cu_seq_lens_q is not None or cu_seq_lens_k is not None
-    if isinstance(key, Tensor) and isinstance(value, Tensor) and used is None and not is_packed:
-        return attend_view(query, key, value, options, HEADS_FIRST), None
-    q = query.transpose(1, 2)
+    result: Any
+    is_dense = not is_packed and not isinstance(found, Packed)
+    if is_dense and used is None and isinstance(key, Tensor) and isinstance(value, Tensor):
+        result = attend_view(query, key, value, options, HEADS_FIRST)
+    elif is_dense:
+        result = accel.attention(*_tokens_first(query, key, value, used), **options)
+    elif isinstance(found, Packed):
+        result = attend_rows(*_tokens_first(query, key, value, used), found, options)
+    else:
+        offsets, longest = (cu_seq_lens_q, cu_seq_lens_k), (max_length_q, max_length_k)
+        result = attend_packed(*_tokens_first(query, key, value, used), offsets, longest, options)
+    return result, None
+
+
+def _tokens_first(
+    query: Tensor, key: Tensor | Stored, value: Tensor | Stored, used: int | None
+) -> tuple[Tensor, Any, Any]:
     k, v = (x.cache if isinstance(x, Stored) else x.transpose(1, 2) for x in (key, value))
     if used is not None:
         k, v = k[:, :used], v[:, :used]
-    if not is_packed:
-        return accel.attention(q, k, v, **options), None
-    offsets, longest = (cu_seq_lens_q, cu_seq_lens_k), (max_length_q, max_length_k)
-    return attend_packed(q, k, v, offsets, longest, options), None
+    return query.transpose(1, 2), k, v
 
 
 def _check_fit(mask: Mask, queries: int, keys: int) -> None:

@@ -13,12 +13,16 @@ from transformers.utils.import_utils import is_tracing
 
 from accel._common.torch_state import is_watched, transforms_active
 from ._opaque import Opaque
+from ._positions import Packing
 
 Options = dict[str, Any]
 
 
 class Mask(Opaque):
-    """Stands in for a mask of `shape`. Given `used`, `options` cover only the first `used` keys."""
+    """Stands in for a mask of `shape`. Given `used`, `options` cover only the first `used` keys.
+
+    Given `packing`, the layers must also keep apart any sequences that `position_ids` mark.
+    """
 
     MISUSE = (
         "this model computes with its attention mask, which attn_implementation='accel' keeps as "
@@ -26,8 +30,14 @@ class Mask(Opaque):
     )
     ndim = 4  # With a static cache, `generate` makes the mask and passes it in as a 4-D one.
 
-    def __init__(self, shape: tuple[int, ...], options: Options, used: int | None = None) -> None:
-        self.shape, self.options, self.used = shape, options, used
+    def __init__(
+        self,
+        shape: tuple[int, ...],
+        options: Options,
+        used: int | None = None,
+        packing: Packing | None = None,
+    ) -> None:
+        self.shape, self.options, self.used, self.packing = shape, options, used, packing
 
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> Mask:
         """A model that is spread over several devices moves its mask to each layer's device."""
@@ -37,7 +47,7 @@ class Mask(Opaque):
             name: x.to(device, non_blocking=non_blocking) if isinstance(x, Tensor) else x
             for name, x in self.options.items()
         }
-        return Mask(self.shape, moved, self.used)
+        return Mask(self.shape, moved, self.used, self.packing)
 
 
 def make_mask(
@@ -100,16 +110,25 @@ def make_mask(
         else:
             live_end = torch.full((batch_size,), end, device=device)
 
+    # transformers finds packed sequences only if there is no cache and no `attention_mask`.
+    # Other bidirectional masks than a decoder's may be for cross-attention, which is not packed.
+    is_decoder = "causal" in options or not getattr(config, "is_causal", True)
+    may_be_packed = is_decoder and is_first_pass and q_length > 1 and q_length == kv_length
+    unread = None
     if attention_mask is not None:
         keep = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
         keep = keep[:, kv_offset : kv_offset + kv_length].expand(batch_size, -1)
         if is_first_pass and q_length > 1 and not is_tracing(keep):
-            options.update(_inspected_padding(keep))
+            padding = _inspected_padding(keep)
+            options.update(padding)
+            may_be_packed = may_be_packed and not padding
         elif live_end is not None or "causal" not in options or not _is_plainly_full(keep):
             options.update(_any_padding(keep, live_end))
+            unread = keep
     elif live_end is not None:
         options["kv_lens"] = live_end.contiguous()
-    return Mask(shape, options, used)
+    packing = Packing(unread) if may_be_packed else None
+    return Mask(shape, options, used, packing)
 
 
 def _is_window(config: Any, local_size: int) -> bool:

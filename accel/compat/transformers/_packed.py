@@ -1,10 +1,20 @@
-"""Attention over sequences packed into one batch row, as `DataCollatorWithFlattening` makes."""
+"""Attention over sequences packed into a batch's rows, as `DataCollatorWithFlattening` makes."""
 
 import torch
 from torch import Tensor
 
 import accel
 from ._masks import Options
+from ._positions import Packed
+
+
+def attend_rows(q: Tensor, k: Tensor, v: Tensor, packed: Packed, options: Options) -> Tensor:
+    """Self-attention within each of the sequences that `position_ids` marked."""
+    rows = q.shape[:2]
+    q, k, v = (x.flatten(0, 1)[None] for x in (q, k, v))
+    offsets, longest = packed
+    out = attend_packed(q, k, v, (offsets, offsets), (longest, longest), options)
+    return out[0].unflatten(0, rows)
 
 
 def attend_packed(
