@@ -230,3 +230,21 @@ def test_a_mask_made_for_one_query_serves_them_all():
     out, _ = transformers.AttentionInterface()["accel"](None, q, k, v, mask)
     exact = oracle.attention(*(x.transpose(1, 2) for x in (q, k, v)), bias=keep[:, None, None])[0]
     assert_matches(out, exact)
+
+
+@pytest.mark.parametrize("pads", ["absent", "left", "right", "holes"])
+@pytest.mark.parametrize("batches", [(1, 3, 3), (3, 1, 1), (3, 3, 1), (3, 3, 3)])
+def test_a_batch_of_one_is_broadcast(batches, pads):
+    leaves = [randn(batch, 2, 8, 16).requires_grad_() for batch in batches]
+    keep = None if pads == "absent" else padding(pads)[:1].bool()
+    mask = make_mask(
+        batch_size=1, q_length=8, kv_length=8, attention_mask=keep, device=DEVICE,
+        mask_function=masking_utils.bidirectional_mask_function, allow_is_bidirectional_skip=True,
+    )  # fmt: skip
+    out = attend(None, *leaves, mask)[0]
+    whole = (x.expand(3, -1, -1, -1).transpose(1, 2) for x in leaves)
+    exact = oracle.attention(*whole, bias=keep)[0]
+    assert_matches(out.detach(), exact.detach())
+    found, expected = (torch.autograd.grad(x.square().sum(), leaves) for x in (out, exact))
+    for a, b in zip(found, expected, strict=True):
+        assert_matches(a, b)

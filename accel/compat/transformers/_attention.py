@@ -52,14 +52,16 @@ def attend(
                 f"{name}: attn_implementation='accel' does not support this argument; "
                 "leave it out, or use 'eager'"
             )
-    queries = query.shape[2]
+    if isinstance(key, Tensor) and isinstance(value, Tensor):
+        query, key, value = _broadcast(query, key, value)
+    batch, _, queries, _ = query.shape
     keys = key.cache.shape[1] if isinstance(key, Stored) else key.shape[2]
 
     is_packed = cu_seq_lens_q is not None or cu_seq_lens_k is not None
     used = found = None
     options: Options
     if isinstance(attention_mask, Mask):
-        options = {**attention_mask.options}
+        options = attention_mask.options_for(batch)
         if options:
             _check_fit(attention_mask, queries, keys)
         used = attention_mask.used
@@ -106,6 +108,16 @@ def attend(
         offsets, longest = (cu_seq_lens_q, cu_seq_lens_k), (max_length_q, max_length_k)
         result = attend_packed(*_tokens_first(query, key, value, used), offsets, longest, options)
     return result, None
+
+
+def _broadcast(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """As in SDPA, a batch of 1 serves every row. Learned queries rely on this."""
+    sizes = query.shape[0], key.shape[0], value.shape[0]
+    if sizes[0] == sizes[1] == sizes[2]:
+        return query, key, value
+    batch = next(size for size in sizes if size != 1)
+    q, k, v = (x.expand(batch, -1, -1, -1) if len(x) == 1 else x for x in (query, key, value))
+    return q, k, v
 
 
 def _tokens_first(

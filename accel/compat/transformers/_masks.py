@@ -39,6 +39,15 @@ class Mask(Opaque):
     ) -> None:
         self.shape, self.options, self.used, self.packing = shape, options, used, packing
 
+    def options_for(self, batch: int) -> Options:
+        """A copy of the options. A mask of one row serves every row of the batch."""
+        options = {**self.options}
+        if self.shape[0] == 1 and batch != 1:
+            for name in ("kv_starts", "kv_lens"):
+                if name in options:
+                    options[name] = options[name].repeat(batch)
+        return options
+
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> Mask:
         """A model that is spread over several devices moves its mask to each layer's device."""
         if isinstance(device, torch.dtype):
