@@ -136,11 +136,24 @@ def test_training_with_a_window_and_padding_compiles():
 
 
 @pytest.mark.parametrize(
-    ("name", "value"), [("output_attentions", True), ("head_mask", torch.ones(2, 4)), ("novel", 0)]
+    ("name", "value"),
+    [("output_attentions", True)]
+    + [(name, torch.ones(2, 4)) for name in ("head_mask", "indices", "block_indices", "sinks")],
 )
 def test_an_unsupported_argument_is_refused_by_name(name, value):
     with pytest.raises(ValueError, match=f"^{name}: "):
         logits_of(tiny("llama"), tokens(3), **{name: value})
+
+
+@pytest.mark.parametrize("extra", [{"task_ids": torch.ones(2)}, {"deterministic": True}])
+@pytest.mark.parametrize("kind", ["llama", "modernbert"])
+def test_a_keyword_that_does_not_change_attention_is_accepted(kind, extra):
+    model, ids = copy.deepcopy(tiny(kind)), tokens(3)
+    if kind == "modernbert" and "deterministic" in extra:  # Its layers pass the keyword themselves.
+        for layer in model.model.layers:
+            layer.attn.deterministic_flash_attn = True
+        extra = {}
+    assert_same(model(ids, **extra).logits, tiny(kind, "eager")(ids).logits)
 
 
 def test_continuous_batching_is_refused():

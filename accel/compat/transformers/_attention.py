@@ -9,15 +9,19 @@ import accel
 from accel.op_builder.attention.op import HEADS_FIRST, attend_view
 from ._cache import Stored
 from ._masks import Mask, Options
-from ._packed import attend_packed, attend_rows
+from ._packed import attend_packed, attend_rows, output_of
 from ._positions import Packed
 
-# Models pass down every keyword of their `forward`. The ones below take effect outside attention.
-_NOT_FOR_ATTENTION = frozenset({
-    "cache_position", "encoder_attention_mask", "encoder_hidden_states", "labels",
-    "logits_to_keep", "mm_token_type_ids", "num_items_in_batch", "output_hidden_states",
-    "output_router_logits", "return_dict", "seq_idx", "shift_labels",
-    "token_type_ids", "use_cache",
+# Models pass down every keyword of their `forward`, and most mean nothing to attention.
+# These change it, in some model or implementation, in a way that accel cannot follow.
+_REFUSED = frozenset({
+    "output_attentions", "head_mask", "cross_attn_head_mask", "decoder_head_mask",
+    "layer_head_mask",
+    "indices", "block_indices",  # Sparse attention.
+    "sinks",  # Unlike `s_aux`, these differ for each query.
+    "block_table", "k_cache", "v_cache", "read_index", "write_index",  # Continuous batching.
+    # flash-attn's own names, which a caller would expect to take effect.
+    "alibi_slopes", "cu_seqlens", "cu_seqlens_q", "cu_seqlens_k", "softmax_scale", "window_size",
 })  # fmt: skip
 
 
@@ -40,6 +44,7 @@ def attend(
     cu_seq_lens_k: Tensor | None = None,
     max_length_q: int | None = None,
     max_length_k: int | None = None,
+    deterministic: bool | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
     """Takes `[B, H, S, D]` and returns `[B, S, H, D]`.
@@ -47,7 +52,7 @@ def attend(
     As in eager attention, a mask overrides `is_causal` and `sliding_window`.
     """
     for name, given in others.items():
-        if name not in _NOT_FOR_ATTENTION and given is not None and given is not False:
+        if name in _REFUSED and given is not None and given is not False:
             raise ValueError(
                 f"{name}: attn_implementation='accel' does not support this argument; "
                 "leave it out, or use 'eager'"
@@ -95,6 +100,9 @@ def attend(
     if dropout:
         options["dropout_p"] = dropout
     options["scale"] = scaling
+    if deterministic and not query.is_cpu:
+        # Asking for the LSE rules out vendors' fused kernels, which sum gradients in any order.
+        options["return_lse"] = True
 
     result: Any
     is_dense = not is_packed and not isinstance(found, Packed)
@@ -107,7 +115,7 @@ def attend(
     else:
         offsets, longest = (cu_seq_lens_q, cu_seq_lens_k), (max_length_q, max_length_k)
         result = attend_packed(*_tokens_first(query, key, value, used), offsets, longest, options)
-    return result, None
+    return output_of(result), None
 
 
 def _broadcast(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:

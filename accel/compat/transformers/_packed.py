@@ -39,11 +39,15 @@ def attend_packed(
         rows, columns = _tokens(q_offsets, max_q, q.shape[1]), _tokens(k_offsets, max_k, k.shape[1])
         # Gather each sequence's diagonal block, so that work is not quadratic in the row's length.
         options["bias"] = bias[:, rows[:, :, None], columns[:, None, :]].transpose(0, 1)
-    out: Tensor = accel.attention(
+    result = accel.attention(
         q[0], k[0], v[0], cu_seqlens_q=q_offsets, cu_seqlens_k=k_offsets,
         max_seqlen_q=max_q, max_seqlen_k=max_k, **options,
     )  # fmt: skip
-    return out[None]
+    return output_of(result)[None]
+
+
+def output_of(result: Tensor | tuple[Tensor, Tensor]) -> Tensor:
+    return result[0] if isinstance(result, tuple) else result
 
 
 def _tokens(offsets: Tensor, longest: int, total: int) -> Tensor:
