@@ -1,6 +1,6 @@
 """flash-attn 2's functions, on any device.
 
-As in flash-attn, masks are aligned bottom right, a window side of -1 is unbounded, a query that
+As in flash-attn, masks are aligned bottom right, a negative window side is unbounded, a query that
 sees no key has an LSE of +inf, and bad input raises RuntimeError.
 """
 
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 import accel
-from accel._common.checks import INTEGERS, check_count, check_shape, check_tensor
+from accel._common.checks import INTEGERS, check_count, check_number, check_shape, check_tensor
 
 __all__ = [
     "flash_attn_func",
@@ -26,6 +26,7 @@ __all__ = [
 ]
 
 _Options = dict[str, Any]
+_LOWEST_INT64 = -(1 << 63)
 
 # For error messages: accel's argument names, mapped to flash-attn's.
 _NAMES = {"scale": "softmax_scale", "window": "window_size"}
@@ -110,7 +111,7 @@ def flash_attn_with_kvcache(
     is_attending = False
     try:
         options = _terms(softmax_scale, causal, window_size, softcap, alibi_slopes)
-        if num_splits:
+        if num_splits and not _is_off("num_splits", num_splits := _as_number(num_splits)):
             options["num_splits"] = num_splits
         batch, rows = _batch_of(q), _batch_of(k_cache, "k_cache")
         if cache_batch_idx is not None:  # Treat each cache row as one long page, to avoid a gather.
@@ -159,18 +160,36 @@ def _terms(
     """Options for `accel.attention`. Unused ones are left out, to keep a plain call fast."""
     options: _Options = {"causal": True} if causal else {}
     if scale is not None:
-        options["scale"] = scale
-    if window != (-1, -1):
-        if not isinstance(window, (tuple, list)) or len(window) != 2:
-            raise TypeError(f"window_size: expected a pair (left, right), got {window!r}")
-        left, right = [None if check_count("window_size", n, -1) < 0 else n for n in window]
-        if left is not None or right is not None:
-            options["window"] = left, right
-    if softcap:
+        options["scale"] = _as_number(scale)
+    if (sides := _sides(window)) != (None, None):
+        options["window"] = sides
+    if softcap and not _is_off("softcap", softcap := _as_number(softcap)):
         options["softcap"] = softcap
     if slopes is not None:  # flash-attn gives slopes no gradient, and one would rule out Triton.
         options["alibi_slopes"] = slopes.detach() if isinstance(slopes, Tensor) else slopes
     return options
+
+
+def _sides(window: Any) -> tuple[int | None, int | None]:
+    if type(window) is tuple and window == (-1, -1):  # The default, which must be quick.
+        return None, None
+    pair = window.tolist() if hasattr(window, "tolist") else window
+    if not isinstance(pair, (tuple, list)) or len(pair) != 2:
+        raise TypeError(f"window_size: expected a pair (left, right), got {window!r}")
+    sides = [check_count("window_size", _as_number(n), _LOWEST_INT64) for n in pair]
+    left, right = [None if n < 0 else n for n in sides]
+    return left, right
+
+
+def _is_off(name: str, value: Any) -> bool:
+    check_number(name, value)
+    return bool(value <= 0)
+
+
+def _as_number(value: Any) -> Any:
+    """flash-attn takes a tensor of one element for a number. A learnt one is left to be refused."""
+    is_number = isinstance(value, Tensor) and value.numel() == 1 and not value.requires_grad
+    return value.item() if is_number else value
 
 
 def _attend(
@@ -178,7 +197,7 @@ def _attend(
     return_attn_probs: bool,
 ) -> Any:  # fmt: skip
     if dropout_p:
-        options["dropout_p"] = dropout_p
+        options["dropout_p"] = _as_number(dropout_p)
     if return_attn_probs:
         if dropout_p:
             raise NotImplementedError("return_attn_probs: the dropout mask is never formed")

@@ -2,6 +2,7 @@
 
 import random
 
+import numpy as np
 import pytest
 import torch
 
@@ -42,6 +43,30 @@ def test_dense_calls_and_their_gradients(given, meant):
         assert_matches(out.detach(), exact.detach())
         for a, b in zip(torch.autograd.grad(out.square().sum(), leaves), expected, strict=True):
             assert_matches(a, b)
+
+
+@pytest.mark.parametrize(
+    ("given", "meant"),
+    [
+        ({"window_size": torch.tensor([3, 1])}, {"window": (3, 1)}),
+        ({"window_size": tuple(torch.tensor([-1, 2]))}, {"window": (None, 2)}),
+        ({"window_size": np.array([2, -7])}, {"window": (2, None)}),
+        ({"window_size": (-2, -2)}, {}),
+        ({"softcap": -1}, {}),
+        ({"softcap": torch.tensor(0.5)}, {"softcap": 0.5}),
+        ({"softmax_scale": torch.tensor(0.5)}, {"scale": 0.5}),
+    ],
+)
+def test_the_values_that_flash_attn_takes(given, meant):
+    q, k, v = qkv(batch=1, queries=5, keys=9)
+    for out in (
+        fa.flash_attn_func(q, k, v, **given),
+        fa.flash_attn_varlen_func(q[0], k[0], v[0], ints([0, 5]), ints([0, 9]), 5, 9, **given)[
+            None
+        ],
+        fa.flash_attn_with_kvcache(q, k, v, num_splits=-1, **given),
+    ):
+        assert_matches(out, oracle.attention(q, k, v, **meant)[0])
 
 
 def test_positional_arguments_alibi_and_the_lse_of_a_row_with_no_key():
@@ -168,10 +193,13 @@ def test_a_step_compiles_to_one_graph():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"window_size": (-2, 0)}, "window_size"),
+        ({"window_size": (1.5, 0)}, "window_size"),
+        ({"window_size": ints([1, 2, 3])}, "window_size"),
         ({"window_size": 3}, "window_size"),
         ({"softmax_scale": "1"}, "softmax_scale"),
-        ({"softcap": -1.0}, "softcap"),
+        ({"softcap": NAN}, "softcap"),
+        ({"softcap": "1"}, "softcap"),
+        ({"softmax_scale": randn(1).requires_grad_()}, "softmax_scale"),
         ({"cache_seqlens": 41}, "cache_seqlens: expected 0 to 40"),
         ({"cache_seqlens": ints([1])}, "cache_seqlens: expected shape"),
         ({"cache_leftpad": ints([1])}, "cache_leftpad"),
@@ -180,7 +208,7 @@ def test_a_step_compiles_to_one_graph():
         ({"k": randn(2, 1, 2, 16), "v": randn(2, 1, 2, 16), "cache_seqlens": 40}, "cache_seqlens"),
         ({"rotary_cos": randn(40, 4), "rotary_sin": randn(40, 4)}, "rotary_cos"),
         ({"block_table": [[0], [1]], "cache_seqlens": 3}, "block_table"),
-        ({"num_splits": -1}, "num_splits"),
+        ({"num_splits": 1.5}, "num_splits"),
     ],
 )
 def test_bad_input_raises_runtime_error_under_its_own_name(options, message):
