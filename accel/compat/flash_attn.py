@@ -5,6 +5,7 @@ sees no key has an LSE of +inf, and bad input raises RuntimeError.
 """
 
 import functools
+import inspect
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -266,3 +267,18 @@ def _append_rotating(
     rotated = torch.zeros_like(q, memory_format=torch.contiguous_format)
     accel.append_kv(rotated, None, q, None, 0, positions=start[:, None] + steps, **rotary)
     return rotated
+
+
+def _spell_out(packed: Callable[..., Any], unpacked: Callable[..., Any], first: str) -> None:
+    """Lists the parameters that `packed` passes on. Callers inspect them to learn what it takes."""
+    signature, passed_on = inspect.signature(packed), dict(inspect.signature(unpacked).parameters)
+    own = list(signature.parameters.values())[:-2]
+    passed_on.pop("block_table", None)  # Packed K and V cannot be paged.
+    others = list(passed_on.values())[list(passed_on).index(first) :]
+    vars(packed)["__signature__"] = signature.replace(parameters=own + others)
+
+
+_spell_out(flash_attn_qkvpacked_func, flash_attn_func, "dropout_p")
+_spell_out(flash_attn_kvpacked_func, flash_attn_func, "dropout_p")
+_spell_out(flash_attn_varlen_qkvpacked_func, flash_attn_varlen_func, "dropout_p")
+_spell_out(flash_attn_varlen_kvpacked_func, flash_attn_varlen_func, "cu_seqlens_q")

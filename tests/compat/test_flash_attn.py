@@ -1,5 +1,6 @@
 """The flash-attn front, against the oracle with flash-attn's conventions spelt out."""
 
+import inspect
 import random
 
 import numpy as np
@@ -101,6 +102,35 @@ def test_packed_sequences():
     ):
         assert_matches(results[0], exact)
         assert_lse_matches(results[1], lse)
+
+
+@pytest.mark.parametrize(
+    ("function", "required"),
+    [
+        (fa.flash_attn_qkvpacked_func, "qkv"),
+        (fa.flash_attn_kvpacked_func, "q kv"),
+        (fa.flash_attn_varlen_qkvpacked_func, "qkv cu_seqlens max_seqlen"),
+        (
+            fa.flash_attn_varlen_kvpacked_func,
+            "q kv cu_seqlens_q cu_seqlens_k max_seqlen_q max_seqlen_k",
+        ),
+    ],
+)
+def test_the_packed_functions_show_flash_attns_parameters(function, required):
+    expected = dict.fromkeys(required.split(), inspect.Parameter.empty) | {
+        "dropout_p": 0.0, "softmax_scale": None, "causal": False, "window_size": (-1, -1),
+        "softcap": 0.0, "alibi_slopes": None, "deterministic": False, "return_attn_probs": False,
+    }  # fmt: skip
+    found = inspect.signature(function).parameters
+    assert [(name, x.default) for name, x in found.items()] == list(expected.items())
+
+
+def test_a_packed_function_compiles_with_a_window():
+    def attend(qkv):
+        return fa.flash_attn_qkvpacked_func(qkv, window_size=(2, -2), softcap=-1.0)
+
+    qkv, compiled = randn(1, 6, 3, 2, 16), torch.compile(attend, backend="eager", fullgraph=True)
+    assert_matches(compiled(qkv), oracle.attention(*qkv.unbind(2), window=(2, None))[0])
 
 
 def test_packed_queries_with_paged_keys():
