@@ -437,7 +437,6 @@ def bad_calls():
         ("lse_split", lambda: fmha.merge_attentions([q, q], [lse])),
         ("attn_split", lambda: fmha.merge_attentions([q, k], [lse, lse])),
         ("v_fp8", lambda: FwOp.apply(InputsFp8(q, rows, rows, k_fp8_scale_shift=words), False)),
-        ("causal_diagonal", lambda: Decode.from_seqlens([1], 4, [2], table)),
         ("window_size", lambda: packed([2]).make_local_attention(0)),
         ("window_left", lambda: attn_bias.LocalAttentionFromBottomRightMask(-1, 0)),
         ("kv_seqlen", lambda: packed([1, 3], [4, 2]).make_causal_from_bottomright()),

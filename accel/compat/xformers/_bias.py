@@ -121,7 +121,9 @@ class PaddedKeys(Sequences):
     k_seqinfo: PaddedSeqLenInfo
 
     def _check_keys(self, keys: int) -> None:
-        _check_size("key", keys, self.k_seqinfo.seqlen.shape[0] * self.k_seqinfo.padding)
+        rows, padding = self.k_seqinfo.seqlen.shape[0], self.k_seqinfo.padding
+        if keys < rows * padding or (padding and keys % padding):
+            raise FailedCheck(f"key: expected {rows} or more rows of {padding} tokens, got {keys}")
 
     def _lower_keys(self, keys: int, device: torch.device, options: Keywords) -> Axes:
         lengths = options["kv_lens"] = on_device(self.k_seqinfo.seqlen, device)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor
@@ -31,11 +31,6 @@ def _padded(
 ) -> tuple[SeqLenInfo, PaddedSeqLenInfo]:
     queries = _queries(q_seqlen, kv_seqlen, device)
     return queries, PaddedSeqLenInfo.from_seqlens_padded(kv_seqlen, padding, device=device)
-
-
-def _refuse_diagonal(causal_diagonal: object) -> None:
-    if causal_diagonal is not None:
-        raise ValueError("causal_diagonal: expected None; the lengths set the diagonal")
 
 
 def _row_size(table: Tensor, page_size: int, ends: Sequence[int]) -> int:
@@ -66,7 +61,7 @@ class BlockDiagonalPaddedKeysMask(PaddedKeys):
         *,
         device: Device = None,
     ) -> Self:
-        _refuse_diagonal(causal_diagonal)
+        """`causal_diagonal` is obsolete, as in xformers: the lengths set the diagonal."""
         return cls(*_padded(q_seqlen, kv_padding, kv_seqlen, device))
 
     def make_paged(self, block_tables: Tensor, page_size: int, paged_type: type[_Paged]) -> _Paged:
@@ -88,9 +83,6 @@ class BlockDiagonalCausalWithOffsetPaddedKeysMask(Causal, BlockDiagonalPaddedKey
     """Padded keys, with a causal mask."""
 
     causal_diagonal: Any = None
-
-    def __post_init__(self) -> None:
-        _refuse_diagonal(self.causal_diagonal)
 
 
 @dataclass(eq=False)
@@ -174,6 +166,8 @@ class PagedBlockDiagonalPaddedKeysMask(PagedKeys):
 
     k_seqinfo: PaddedSeqLenInfo
 
+    _UNPAGED_TYPE: ClassVar[type[PaddedKeys]] = BlockDiagonalPaddedKeysMask
+
     @classmethod
     def from_seqlens(
         cls,
@@ -192,10 +186,14 @@ class PagedBlockDiagonalPaddedKeysMask(PagedKeys):
 class PagedBlockDiagonalCausalWithOffsetPaddedKeysMask(Causal, PagedBlockDiagonalPaddedKeysMask):
     """Paged keys, with a causal mask."""
 
+    _UNPAGED_TYPE = BlockDiagonalCausalWithOffsetPaddedKeysMask
+
 
 @dataclass(eq=False)
 class PagedBlockDiagonalGappyKeysMask(PagedKeys):
     """Sequence b sees `kv_seqlen[b]` slots of its pages, starting at slot `kv_seqstarts[b]`."""
+
+    _UNPAGED_TYPE: ClassVar[type[GappyKeys]] = BlockDiagonalGappyKeysMask
 
     @classmethod
     def from_seqlens(
@@ -226,3 +224,5 @@ class PagedBlockDiagonalGappyKeysMask(PagedKeys):
 
 class PagedBlockDiagonalCausalWithOffsetGappyKeysMask(Causal, PagedBlockDiagonalGappyKeysMask):
     """Paged and gappy keys, with a causal mask."""
+
+    _UNPAGED_TYPE = BlockDiagonalCausalWithOffsetGappyKeysMask

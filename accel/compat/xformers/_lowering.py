@@ -25,7 +25,7 @@ def attend(
         with torch.autocast(query.device.type, enabled=False):  # xformers ignores autocast.
             return attend(inp, wants_lse, groups, splits)
 
-    options = _options(inp, splits)
+    options = options_of(inp, splits)
     if wants_lse:
         options["return_lse"] = True
     q_axes, k_axes, shares_keys = q_shape[:2], k_shape[:2], False
@@ -42,7 +42,7 @@ def attend(
         q = _query_view(query, q_axes)
         result, value_dim = accel.attention(q, k, v, **options), q_shape[-1]
     else:
-        view = FrontView(_views, (q_axes, k_axes, shares_keys))
+        view = FrontView(views, (q_axes, k_axes, shares_keys))
         result, value_dim = attend_view(query, key, value, options, view), v_shape[-1]
 
     out = result[0] if wants_lse else result
@@ -56,7 +56,7 @@ def attend(
     return out, Context(lse.view(*lse_shape(q_shape)), out)
 
 
-def _views(
+def views(
     query: Tensor, key: Tensor, value: Tensor, q_axes: Axes, k_axes: Axes, shares_keys: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
     """q, k and v in accel's layout. `q_axes` and `k_axes` are the sizes before the head axis."""
@@ -83,7 +83,7 @@ def lse_shape(q_shape: Shape) -> Shape:
     return q_shape[0], *(q_shape[2:-1] or (1,)), q_shape[1]
 
 
-def _options(inp: Inputs, splits: int | None) -> Keywords:
+def options_of(inp: Inputs, splits: int | None) -> Keywords:
     """Options for `accel.attention`. Defaults are left out, since each option costs host time."""
     bias = inp.attn_bias
     options: Keywords = {}
@@ -114,7 +114,11 @@ def _cache_view(x: Tensor, is_grouped: bool, axes: Axes, is_shared: bool) -> Ten
     batch, tokens, heads, last = x.shape
     if axes == (batch, tokens):
         return x
-    return x.expand(*axes, -1, -1) if is_shared else x.view(*axes, heads, last)
+    if is_shared:
+        return x.expand(*axes, -1, -1)
+    if len(axes) == 2 and (used := axes[0] * axes[1]) != tokens:
+        x = x[:, :used]  # A padded bias may cover only the cache's first rows.
+    return x.view(*axes, heads, last)
 
 
 def _packed_caches(

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -63,6 +63,10 @@ class Context:
 
     lse: Tensor
     out: Tensor
+    # xformers' backward ops read these. accel has no such ops, and leaves the defaults.
+    op_bw: type | None = None
+    rng_state: Any = None
+    qkv_share_storage: bool = False
 
 
 class AttentionOpBase:
