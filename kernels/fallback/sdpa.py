@@ -12,7 +12,6 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.functional import scaled_dot_product_attention
 
 from accel._calls.attention import Result
 from . import reference
@@ -26,6 +25,13 @@ _WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SD
 _choosing_backends = threading.RLock()
 # A bias that absorbs any score, like finfo.min, but stays finite when GPU kernels scale by log2(e).
 _LOWEST_BIAS = -1e38
+
+# Torch's own SDPA under a second name, so that an override of it that calls accel does not recurse.
+_ATEN_SDPA = torch.ops.aten.scaled_dot_product_attention.default
+_library = torch.library.Library("accel", "FRAGMENT")
+_library.define(str(_ATEN_SDPA._schema).removeprefix("aten::"))
+_library.impl("scaled_dot_product_attention", _ATEN_SDPA.decompose, "CompositeImplicitAutograd")
+scaled_dot_product_attention = torch.ops.accel.scaled_dot_product_attention.default
 
 
 def _torch_fused(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, block: Block) -> Result:

@@ -6,13 +6,12 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
 
 from accel._calls.attention import AttentionCall, AttentionSpec, Result
 from accel._common.torch_state import GRADIENTS
 from accel._platform.device import Device, capabilities, describe
 from accel._quant.kv import data_of
-from accel.kernels.fallback.sdpa import has_rows, is_aligned
+from accel.kernels.fallback.sdpa import has_rows, is_aligned, scaled_dot_product_attention
 from . import flash_run
 from .base import Plan
 
