@@ -14,7 +14,7 @@ def attend_rows(q: Tensor, k: Tensor, v: Tensor, packed: Packed, options: Option
     q, k, v = (x.flatten(0, 1)[None] for x in (q, k, v))
     offsets, longest = packed
     out = attend_packed(q, k, v, (offsets, offsets), (longest, longest), options)
-    return out[0].unflatten(0, rows)
+    return out.view(*rows, *out.shape[2:])
 
 
 def attend_packed(
