@@ -9,14 +9,19 @@ import accel
 from accel.op_builder.attention.op import HEADS_FIRST, attend_view
 from ._cache import Stored
 from ._masks import Mask, Options
-from ._packed import attend_packed
+from ._packed import attend_packed, attend_rows, output_of
+from ._positions import Packed
 
-# Models pass down every keyword of their `forward`. The ones below take effect outside attention.
-_NOT_FOR_ATTENTION = frozenset({
-    "cache_position", "encoder_attention_mask", "encoder_hidden_states", "labels",
-    "logits_to_keep", "mm_token_type_ids", "num_items_in_batch", "output_hidden_states",
-    "output_router_logits", "position_ids", "return_dict", "seq_idx", "shift_labels",
-    "token_type_ids", "use_cache",
+# Models pass down every keyword of their `forward`, and most mean nothing to attention.
+# These change it, in some model or implementation, in a way that accel cannot follow.
+_REFUSED = frozenset({
+    "output_attentions", "head_mask", "cross_attn_head_mask", "decoder_head_mask",
+    "layer_head_mask",
+    "indices", "block_indices",  # Sparse attention.
+    "sinks",  # Unlike `s_aux`, these differ for each query.
+    "block_table", "k_cache", "v_cache", "read_index", "write_index",  # Continuous batching.
+    # flash-attn's own names, which a caller would expect to take effect.
+    "alibi_slopes", "cu_seqlens", "cu_seqlens_q", "cu_seqlens_k", "softmax_scale", "window_size",
 })  # fmt: skip
 
 
@@ -34,10 +39,12 @@ def attend(
     softcap: float | None = None,
     s_aux: Tensor | None = None,
     position_bias: Tensor | None = None,
+    position_ids: Tensor | None = None,
     cu_seq_lens_q: Tensor | None = None,
     cu_seq_lens_k: Tensor | None = None,
     max_length_q: int | None = None,
     max_length_k: int | None = None,
+    deterministic: bool | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
     """Takes `[B, H, S, D]` and returns `[B, S, H, D]`.
@@ -45,23 +52,31 @@ def attend(
     As in eager attention, a mask overrides `is_causal` and `sliding_window`.
     """
     for name, given in others.items():
-        if name not in _NOT_FOR_ATTENTION and given is not None and given is not False:
+        if name in _REFUSED and given is not None and given is not False:
             raise ValueError(
                 f"{name}: attn_implementation='accel' does not support this argument; "
                 "leave it out, or use 'eager'"
             )
-    queries = query.shape[2]
+    if isinstance(key, Tensor) and isinstance(value, Tensor):
+        query, key, value = _broadcast(query, key, value)
+    batch, _, queries, _ = query.shape
     keys = key.cache.shape[1] if isinstance(key, Stored) else key.shape[2]
 
-    used = None
+    is_packed = cu_seq_lens_q is not None or cu_seq_lens_k is not None
+    used = found = None
     options: Options
     if isinstance(attention_mask, Mask):
-        options = {**attention_mask.options}
+        options = attention_mask.options_for(batch)
         if options:
             _check_fit(attention_mask, queries, keys)
         used = attention_mask.used
         if used is not None and position_bias is not None:
             position_bias = position_bias[..., :used]
+        packing = attention_mask.packing
+        if packing is not None and position_ids is not None and not is_packed:
+            found = packing.find(position_ids, query, wants_mask=position_bias is not None)
+        if isinstance(found, Tensor):
+            options["bias"] = found & options["bias"] if "bias" in options else found
     elif isinstance(attention_mask, Tensor):
         if (dtype := attention_mask.dtype) != torch.bool and not dtype.is_floating_point:
             raise TypeError(f"attention_mask: expected a boolean or additive mask, got {dtype}")
@@ -85,18 +100,41 @@ def attend(
     if dropout:
         options["dropout_p"] = dropout
     options["scale"] = scaling
+    if deterministic and not query.is_cpu:
+        # Asking for the LSE rules out vendors' fused kernels, which sum gradients in any order.
+        options["return_lse"] = True
 
-    is_packed = cu_seq_lens_q is not None or cu_seq_lens_k is not None
-    if isinstance(key, Tensor) and isinstance(value, Tensor) and used is None and not is_packed:
-        return attend_view(query, key, value, options, HEADS_FIRST), None
-    q = query.transpose(1, 2)
+    result: Any
+    is_dense = not is_packed and not isinstance(found, Packed)
+    if is_dense and used is None and isinstance(key, Tensor) and isinstance(value, Tensor):
+        result = attend_view(query, key, value, options, HEADS_FIRST)
+    elif is_dense:
+        result = accel.attention(*_tokens_first(query, key, value, used), **options)
+    elif isinstance(found, Packed):
+        result = attend_rows(*_tokens_first(query, key, value, used), found, options)
+    else:
+        offsets, longest = (cu_seq_lens_q, cu_seq_lens_k), (max_length_q, max_length_k)
+        result = attend_packed(*_tokens_first(query, key, value, used), offsets, longest, options)
+    return output_of(result), None
+
+
+def _broadcast(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """As in SDPA, a batch of 1 serves every row. Learned queries rely on this."""
+    sizes = query.shape[0], key.shape[0], value.shape[0]
+    if sizes[0] == sizes[1] == sizes[2]:
+        return query, key, value
+    batch = next(size for size in sizes if size != 1)
+    q, k, v = (x.expand(batch, -1, -1, -1) if len(x) == 1 else x for x in (query, key, value))
+    return q, k, v
+
+
+def _tokens_first(
+    query: Tensor, key: Tensor | Stored, value: Tensor | Stored, used: int | None
+) -> tuple[Tensor, Any, Any]:
     k, v = (x.cache if isinstance(x, Stored) else x.transpose(1, 2) for x in (key, value))
     if used is not None:
         k, v = k[:, :used], v[:, :used]
-    if not is_packed:
-        return accel.attention(q, k, v, **options), None
-    offsets, longest = (cu_seq_lens_q, cu_seq_lens_k), (max_length_q, max_length_k)
-    return attend_packed(q, k, v, offsets, longest, options), None
+    return query.transpose(1, 2), k, v
 
 
 def _check_fit(mask: Mask, queries: int, keys: int) -> None:
