@@ -1,7 +1,9 @@
 """One write of new tokens into a cache: its arguments, and their checks."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from accel._common.checks import FLOATS, INTEGERS, check_flag, check_shape, check_tensor
@@ -32,6 +34,12 @@ def append_tensors(call: AppendCall) -> tuple[Tensor | None, ...]:
     v_parts = (None, None) if call.v_cache is None else parts_of(call.v_cache)[:2]
     others: Any = tuple(call)[2:-2]
     return *parts_of(call.k_cache)[:2], *v_parts, *others
+
+
+def mark_written(tensors: Sequence[Tensor | None]) -> None:
+    """Bumps the caches' versions among `append_tensors`, so autograd notices if it saved one."""
+    written = [x for x in tensors[:4] if x is not None and x.dim() > 1]  # Not per-head scales.
+    torch.autograd.graph.increment_version(written)
 
 
 def shares_scales(cache: Cache | None) -> bool:

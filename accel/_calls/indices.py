@@ -125,7 +125,12 @@ def _check_pages(
     table: Tensor | None, starts: list[int], lengths: list[int], pages: int, page_size: int
 ) -> None:
     """Only the pages that hold a sequence's `lengths[b]` slots from `starts[b]` must exist."""
-    if table is None:
+    if table is None or table.numel() == 0:
+        return
+    lowest, highest = table.aminmax()
+    if (
+        lowest.item() >= 0 and highest.item() < pages
+    ):  # This takes a tenth of the full check's time.
         return
     start, length = torch.tensor([starts, lengths], device=table.device)[..., None]
     first_slot = torch.arange(table.shape[1], device=table.device) * page_size

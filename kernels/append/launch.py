@@ -3,10 +3,9 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-import torch
 from torch import Tensor
 
-from accel._calls.append import AppendCall, append_tensors, batch_of, capacity_of
+from accel._calls.append import AppendCall, append_tensors, batch_of, capacity_of, mark_written
 from accel._quant.formats import FORMATS, PER_HEAD, Encoding
 from accel._quant.kv import Cache, encoding_of, parts_of
 from ..quant import storage
@@ -47,14 +46,11 @@ class AppendLaunch:
         launch = self.kernel.bind(call.k.device, programs, self._strides, size, *self._encoders)
         runtime = Runtime(call.k.device)
         new_q = None if call.q is None else runtime.allocator(call.q.shape, call.q.dtype)
-        caches = append_tensors(call)[:4]
-        written = [i for i, t in enumerate(caches) if t is not None and t.dim() > 1]
 
         def run(call: AppendCall) -> Tensor | None:
             tensors, rotated = append_tensors(call), None if new_q is None else new_q()
             launch(runtime.current_stream(), (*tensors, rotated), call.start)
-            # Bump versions as an in-place op would, so autograd notices if it saved the cache.
-            torch.autograd.graph.increment_version([tensors[i] for i in written])  # type: ignore[misc]
+            mark_written(tensors)
             return rotated
 
         return runtime.guarded(run)

@@ -1,14 +1,14 @@
 """Packs a call as the C++ kernels read it: its tensors' layouts, then its numbers."""
 
-import math
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor
 
 from accel._quant.formats import FORMATS, Format
 from accel._quant.kv import Cache, encoding_of, parts_of
+from ..runtime.allocate import contiguous_strides
 from .library import Library, torch_parallel
 
 # These two lists number the types as `Type` in tensor.h does. Bytes that are not codes are E8M0.
@@ -23,8 +23,8 @@ Field = tuple[int, ...]
 """A `Tensor` of tensor.h: a type, four strides in bytes, and room for an address."""
 ABSENT: Field = (0,) * 6
 
-Launch = Callable[[bytes, Sequence[Tensor | None]], None]
-"""Takes a packed call, and its tensors in the order of their fields."""
+Launch = Callable[[bytes, Iterable[Tensor]], None]
+"""Takes a packed call, and the tensors that it has, in the order of their fields."""
 
 
 def has_decoder(format: Format) -> bool:
@@ -49,8 +49,7 @@ def field(x: Tensor | None, rank: int | None = None, codes: Format | None = None
 def contiguous_field(
     dtype: torch.dtype, shape: Sequence[int], rank: int, codes: Format | None = None
 ) -> Field:
-    strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
-    return typed_field(_type(dtype, codes), dtype.itemsize, shape, strides, rank)
+    return typed_field(_type(dtype, codes), dtype.itemsize, shape, contiguous_strides(shape), rank)
 
 
 def cache_fields(cache: Cache | None) -> tuple[Field, Field]:
@@ -70,14 +69,14 @@ def pack(fields: Sequence[Field], numbers: Sequence[int | float]) -> bytes:
     return struct.pack(f"{len(integers)}q{kinds}", *integers, *numbers)
 
 
-def launcher(library: Library) -> Launch:
+def launcher(library: Library, fields: Sequence[Field]) -> Launch:
     entry, parallel = library.load(), torch_parallel()
+    pack_addresses = struct.Struct(f"{sum(x != ABSENT for x in fields)}P").pack
+    address, threads = Tensor.data_ptr, torch.get_num_threads
     assert parallel is not None
 
-    def launch(call: bytes, tensors: Sequence[Tensor | None]) -> None:
-        addresses = [x.data_ptr() for x in tensors if x is not None]
-        packed = struct.pack(f"{len(addresses)}P", *addresses)
-        if not entry(call, packed, parallel, torch.get_num_threads()):
+    def launch(call: bytes, tensors: Iterable[Tensor]) -> None:
+        if not entry(call, pack_addresses(*map(address, tensors)), parallel, threads()):
             raise MemoryError(f"no memory is left for the scratch of the CPU's {library.name}")
 
     return launch

@@ -2,10 +2,9 @@
 
 from collections.abc import Callable
 
-import torch
 from torch import Tensor
 
-from accel._calls.append import AppendCall, append_tensors, batch_of, capacity_of
+from accel._calls.append import AppendCall, append_tensors, batch_of, capacity_of, mark_written
 from accel._quant.formats import FORMATS
 from accel._quant.kv import Cache, encoding_of
 from . import abi
@@ -25,14 +24,9 @@ def _encoding(cache: Cache | None) -> list[int | float]:
     ]  # fmt: skip
 
 
-def _written(tensors: tuple[Tensor | None, ...]) -> list[Tensor]:
-    """Of `append_tensors`, the codes and any scales that each token has for itself."""
-    return [x for x in tensors[:4] if x is not None and x.dim() > 1]
-
-
 def bind(call: AppendCall) -> Callable[[AppendCall], Tensor | None]:
     """The function to run on each call that has the layouts and options of `call`."""
-    launch, k, q, cos = abi.launcher(APPEND), call.k, call.q, call.rotary_cos
+    k, q, cos = call.k, call.q, call.rotary_cos
     fields = [
         *abi.cache_fields(call.k_cache), *abi.cache_fields(call.v_cache),
         *(abi.field(x, 4) for x in (k, call.v, q)),
@@ -46,14 +40,17 @@ def bind(call: AppendCall) -> Callable[[AppendCall], Tensor | None]:
         *call.k_cache.shape[:2], *((0, 0) if cos is None else cos.shape),
         bool(call.rotary_interleaved), *_encoding(call.k_cache), *_encoding(call.v_cache),
     ]  # fmt: skip
-    packed = abi.pack(fields, numbers)
+    launch, packed = abi.launcher(APPEND, fields), abi.pack(fields, numbers)
 
     def run(call: AppendCall) -> Tensor | None:
-        tensors = append_tensors(call)
-        written = _written(tensors)
-        rotated = None if call.q is None else call.q.new_empty(call.q.shape)
-        launch(packed + abi.pack([], [call.start]), (*tensors, rotated))
-        torch.autograd.graph.increment_version(written)
+        tensors, rotated = (
+            append_tensors(call),
+            None if call.q is None else call.q.new_empty(call.q.shape),
+        )
+        launch(
+            packed + abi.pack([], [call.start]), [x for x in (*tensors, rotated) if x is not None]
+        )
+        mark_written(tensors)
         return rotated
 
     return run

@@ -1,6 +1,7 @@
 """Lowers an attention call to `AttentionCall` in schedule.h."""
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 
 import torch
@@ -8,12 +9,14 @@ import torch
 from accel._calls.attention import (
     INPUTS,
     OPTION_TENSORS,
+    QUANTIZED,
     RANKS,
     AttentionCall,
     AttentionSpec,
     Result,
 )
 from accel._quant.kv import data_of
+from ..runtime.allocate import allocator
 from . import abi
 from .library import ATTENTION
 
@@ -27,8 +30,6 @@ class Attention:
     """The kernel for every call with the layouts and options of `call`."""
 
     def __init__(self, call: AttentionCall, spec: AttentionSpec) -> None:
-        self._launch, self._dtype = abi.launcher(ATTENTION), spec.out_dtype
-        self._shape, self._lse_shape = spec.out_shape, spec.lse_shape if call.return_lse else None
         self._key_size = data_of(call.k).element_size()
         self._bias_size = 0 if call.bias is None else call.bias.element_size()
 
@@ -40,6 +41,13 @@ class Attention:
             kind, outer, head, query, *rest = abi.contiguous_field(torch.float32, spec.lse_shape, 3)
             lse = kind, outer, query, head, *rest
         self._fields = [abi.field(call.q, 4), k, v, *options, k_scales, v_scales, out, lse]
+
+        self._launch, cpu = abi.launcher(ATTENTION, self._fields), call.q.device
+        self._new_out, self._new_lse = allocator(cpu, spec.out_shape, spec.out_dtype), None
+        if call.return_lse:
+            self._new_lse = allocator(cpu, spec.lse_shape, torch.float32)
+        self._given = operator.itemgetter(*(i for i, x in enumerate(call.tensors) if x is not None))
+        self._is_plain = not spec.uses(QUANTIZED)
 
         self._keys = spec.slots, min(spec.max_keys, spec.slots)
         groups = (1 if x is None else x.groups for x in (spec.k_encoding, spec.v_encoding))
@@ -67,8 +75,11 @@ class Attention:
         return functools.partial(self._run, abi.pack(fields, (keys, keys)) + self._numbers)
 
     def _run(self, packed: bytes, call: AttentionCall) -> Result:
-        out, lse = call.q.new_empty(self._shape, dtype=self._dtype), None
-        if self._lse_shape is not None:
-            lse = call.q.new_empty(self._lse_shape, dtype=torch.float32)
-        self._launch(packed, (*call.tensors, out, lse))
+        # With plain caches, the call's own fields are its tensors.
+        inputs, out = self._given(call if self._is_plain else call.tensors), self._new_out()
+        if self._new_lse is None:
+            self._launch(packed, (*inputs, out))
+            return out, None
+        lse = self._new_lse()
+        self._launch(packed, (*inputs, out, lse))
         return out, lse

@@ -8,13 +8,14 @@ from torch import Tensor
 from accel._calls.matmul import MatmulCall, MatmulSpec
 from accel._quant import mx
 from accel._quant.formats import FORMATS, MX_BLOCK, MX_FORMATS
+from ..runtime.allocate import allocator
 from . import abi
 from .library import MATMUL
 
 
 def bind(spec: MatmulSpec) -> Callable[[MatmulCall], Tensor]:
     """The function to run on each call that `spec` describes."""
-    launch, shape, (m, n, k) = abi.launcher(MATMUL), spec.out_shape, (spec.m, spec.n, spec.k)
+    m, n, k = spec.m, spec.n, spec.k
     codes = FORMATS[MX_FORMATS[spec.w_format]]
     fields = [
         abi.contiguous_field(spec.dtype, (m, k), 2),
@@ -23,14 +24,15 @@ def bind(spec: MatmulSpec) -> Callable[[MatmulCall], Tensor]:
         abi.contiguous_field(spec.bias_dtype, (n,), 1) if spec.bias_dtype else abi.ABSENT,
         abi.contiguous_field(spec.out_dtype, (m, n), 2),
     ]
-    packed = abi.pack(fields, (m, n, k))
+    launch, packed = abi.launcher(MATMUL, fields), abi.pack(fields, (m, n, k))
+    new_out = allocator(torch.device("cpu"), spec.out_shape, spec.out_dtype)
 
     def run(call: MatmulCall) -> Tensor:
         x = call.x
         if call.x_scales is not None and call.x_format is not None:
             x = mx.decode(x, call.x_scales, call.x_format, spec.dtype)
-        inputs = [t if t is None else t.contiguous() for t in (x, call.w, call.w_scales, call.bias)]
-        out = x.new_empty(shape, dtype=spec.out_dtype)
+        inputs = [t.contiguous() for t in (x, call.w, call.w_scales, call.bias) if t is not None]
+        out = new_out()
         launch(packed, (*inputs, out))
         return out
 

@@ -10,7 +10,6 @@ from __future__ import annotations
 import contextvars
 import copy
 import functools
-import math
 import os
 import pkgutil
 import tempfile
@@ -28,6 +27,7 @@ from triton.compiler import ASTSource
 from accel._platform.device import Device
 from accel._platform.vendors import find_vendor
 from . import workspace
+from .allocate import allocator
 from .failures import KnownFailure, root_cause
 
 _ELEMENT_TYPES = {
@@ -179,13 +179,7 @@ class Runtime:
             self.current_stream = functools.partial(raw_stream, device.index)
 
     def allocator(self, shape: Sequence[int], dtype: torch.dtype) -> Callable[[], torch.Tensor]:
-        """A function that makes an empty contiguous tensor. The device must be current."""
-        strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-        # torch.compile's private allocator skips the dispatcher, and takes a third of the time.
-        guards = getattr(getattr(torch._C, "_dynamo", None), "guards", None)
-        if direct := getattr(guards, f"_empty_strided_{self._device.type}", None):
-            return functools.partial(direct, tuple(shape), strides, dtype)
-        return functools.partial(torch.empty, shape, dtype=dtype, device=self._device)
+        return allocator(self._device, shape, dtype)
 
     def guarded(self, function: Callable[A, R]) -> Callable[A, R]:
         """Wraps `function` in a device guard."""

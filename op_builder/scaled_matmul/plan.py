@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 
 OP = "scaled_matmul"
 _DECODED_ELEMENTS = 1 << 26  # The most weights that one launch dequantises.
-_NATIVE_ROWS = 64
+_NATIVE_ROWS = 128
 
 
 class MatmulPlan(NamedTuple):
