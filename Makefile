@@ -15,6 +15,7 @@ lint: environment
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror kernels/native/*.h kernels/native/*.cpp ci/native/*.cpp benchmarks/*.cpp
 
 matrix:
 	$(PYTHON) -m ci.run_matrix

@@ -58,7 +58,12 @@ GPU_CASES = [
     Case(8, 16384, 32768, 2, has_mask=False),
     Case(8, 16384, 32768, 2, is_captured=True),
 ]
-CPU_CASES = [Case(1, 128, 8192, 3), Case(1, 128, None, 3), Case(1, 128, None, 3, has_mask=False)]
+CPU_CASES = [
+    Case(1, 128, 8192, 1),
+    Case(1, 128, None, 1),
+    Case(1, 128, None, 1, has_mask=False),
+    Case(1, 4096, None, 1),
+]
 
 
 class Contender:

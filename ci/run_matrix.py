@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import argparse
 import json
+import os
 import shlex
+import shutil
 import subprocess
 import sys
 import time
@@ -25,6 +27,8 @@ def _ask(python: Path, code: str) -> str:
 def run_lane(lane: Mapping[str, Any]) -> tuple[str, str]:
     """The lane's outcome, and a detail: the package versions, or why the lane did not pass."""
     try:
+        if missing := [name for name in lane.get("programs", ()) if not shutil.which(name)]:
+            raise Unavailable(f"needs {', '.join(missing)}")
         python = prepare(LANES / lane["environment"], MATRIX["environments"][lane["environment"]])
         if "accelerator" in lane:
             found = _ask(python, "import accel; print(accel.get_accelerator().name)")
@@ -33,7 +37,10 @@ def run_lane(lane: Mapping[str, Any]) -> tuple[str, str]:
         versions = _ask(python, "from accel._cli.report import versions_line as v; print(v())")
         for command in lane["commands"]:
             print(f"{lane['name']}: {command}", flush=True)
-            subprocess.run([python, "-m", *shlex.split(command)], cwd=ROOT, check=True)
+            variables = os.environ | lane.get("variables", {})
+            subprocess.run(
+                [python, "-m", *shlex.split(command)], cwd=ROOT, env=variables, check=True
+            )
     except Unavailable as reason:
         return "not run", str(reason)
     except subprocess.CalledProcessError as failure:

@@ -20,6 +20,12 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
 
+def pytest_itemcollected(item):
+    values = getattr(item, "callspec", None) and item.callspec.params.values()
+    if any(isinstance(x, str) and x == "native" for x in values or ()):
+        item.add_marker("native")
+
+
 def pytest_collection_modifyitems(config, items):
     """Tests for hardware that is absent are left out, rather than counted as skipped."""
     gpus = 0 if DEVICE.type == "cpu" else torch.get_device_module(DEVICE.type).device_count()

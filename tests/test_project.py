@@ -120,7 +120,7 @@ def test_the_demo_installs_only_what_accel_requires(monkeypatch, tmp_path, capsy
         return installs
 
     monkeypatch.setattr(environment.subprocess, "run", run)
-    assert make("--demo") == [["install", "--editable", "."]]
+    assert make("--demo") == [["install", "numpy"], ["install", "--editable", "."]]
     assert "pip install --editable ." in capsys.readouterr().out
     assert ["install", "--editable", ".[test,lint,fronts]"] in make()
     assert make("--demo") == make() == []

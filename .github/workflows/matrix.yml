@@ -33,7 +33,7 @@ jobs:
         run: |
           lanes=$(jq -c --arg gpus "$GPUS" '.environments as $all | [.lanes[]
             | select(.accelerator as $gpu | $gpu == null or ($gpus | contains($gpu)))
-            | {name, runner, accelerator, python: ($all[.environment].python // "3.12")}]' ci/matrix.json)
+            | {name, runner, accelerator, debian, python: ($all[.environment].python // "3.12")}]' ci/matrix.json)
           echo "lanes=$lanes" >> "$GITHUB_OUTPUT"
 
   lane:
@@ -51,6 +51,10 @@ jobs:
         uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.lane.python }}
+      - if: ${{ matrix.lane.debian }}
+        env:
+          PACKAGES: ${{ matrix.lane.debian }}
+        run: sudo apt-get update && sudo apt-get install --yes $PACKAGES
       - env:
           LANE: ${{ matrix.lane.name }}
         run: python3 -m ci.run_matrix "$LANE"

@@ -16,7 +16,9 @@ class InstructionSet(NamedTuple):
 
     @property
     def cxx_args(self) -> list[str]:
-        return [f"-m{feature}" for feature in self.features]
+        # The baseline overrides any wider one that the compiler assumes by default.
+        baseline = ["-march=x86-64"] * (self.machines == _X86)
+        return [*baseline, *(f"-m{feature}" for feature in self.features)]
 
     def __str__(self) -> str:
         return self.name

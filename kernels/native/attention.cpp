@@ -142,7 +142,8 @@ class Attend {
       locate(item.sequence, first + kTile, end, next);
       keys_.seek(places, count, next), values_.seek(places, count, next);
       for (Index h = 0, base = 0; h < item.heads; h++, base += item.rows) {
-        const Tile &keys = keys_.tile(item.first_head + h), &values = values_.tile(item.first_head + h);
+        const Tile &keys = keys_.tile(item.first_head + h),
+                   &values = values_.tile(item.first_head + h);
         k.multiply_transposed(keys, item.rows, &q_[base * k.width], scores);
         for (Index r = 0; r < item.rows; r++) {
           Floats* own = &scores_[r * kTileVectors];
@@ -175,7 +176,8 @@ class Merge {
     for (Index r = 0; r < rows; r++) {
       const Index first = item.first_partial + r, end = first + item.splits * rows;
       Softmax whole;
-      for (Index p = first; p < end; p += rows) whole.max = std::max(whole.max, partials.softmax[p].max);
+      for (Index p = first; p < end; p += rows)
+        whole.max = std::max(whole.max, partials.softmax[p].max);
       std::fill_n(acc_.data(), width, 0.f);
       for (Index p = first; p < end; p += rows) {
         const Softmax& part = partials.softmax[p];

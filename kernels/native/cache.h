@@ -40,7 +40,8 @@ struct Cache {
     needs_copy = width != dim || codes.stride[3] != item_bytes;
     for (Index group = 0; group < groups; group++) {
       for (Index i = 0; i < size; i++) {
-        position[group * size + i] = decoded_position(group * group_steps * kStep + i, is_interleaved);
+        position[group * size + i] =
+            decoded_position(group * group_steps * kStep + i, is_interleaved);
       }
     }
   }
@@ -106,7 +107,8 @@ class Reader {
       for (Index j = 0; j < kTile; j++) {
         const char* own = token_scales_[j] + offset;
         scales_[j * groups + group] = float(load<T>(own));
-        if constexpr (kHasShift) shifts_[j * groups + group] = float(load<T>(own + stride)) * per_unit;
+        if constexpr (kHasShift)
+          shifts_[j * groups + group] = float(load<T>(own + stride)) * per_unit;
       }
     }
   }
@@ -123,7 +125,8 @@ class Reader {
         if (stride == item) {
           std::memcpy(target, source, items * item);
         } else {
-          for (Index i = 0; i < items; i++) std::memcpy(target + i * item, source + i * stride, item);
+          for (Index i = 0; i < items; i++)
+            std::memcpy(target + i * item, source + i * stride, item);
         }
         source += items * stride, target += padded;
       }

@@ -97,7 +97,8 @@ struct DecodeE2m1 : Decoder<4, true> {
   }
 };
 
-// Calls `use` with a cache's decoder. A lone scale is cheaper to apply to the scores or the weights.
+// Calls `use` with a cache's decoder. A lone scale is cheaper to apply to the scores or the
+// weights.
 template <class Use>
 void with_decoder(Type type, bool has_shift, Use use) {
   switch (type) {

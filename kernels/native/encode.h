@@ -59,9 +59,11 @@ inline void scale_group(const Encoding& e, const Tensor& scales, char* head_scal
   } else {
     if (e.is_unsigned) shift = as_shift(scales.type, range.lowest);
     const float span = e.is_unsigned ? range.highest - shift : range.largest_size;
-    scale = rounded_to(scales.type, saturate(span * float(1 / e.largest), e.least_scale, kInfinity));
+    scale =
+        rounded_to(scales.type, saturate(span * float(1 / e.largest), e.least_scale, kInfinity));
     const Index each = scales.type == Type::kFp32 ? 1 : 2;
-    write_floats(scales.type, head_scales + group * each * scales.stride[3], scales.stride[3], each, pair);
+    write_floats(scales.type, head_scales + group * each * scales.stride[3], scales.stride[3], each,
+                 pair);
   }
   for (Index i = 0; i < count; i++) x[i] = (x[i] - shift) / scale;
 }
@@ -70,7 +72,8 @@ inline void to_integer_codes(const float* x, Index count, uint8_t* __restrict co
   for (Index i = 0; i < count; i++) codes[i] = x[i] != x[i] ? 0 : nearest(x[i]);
 }
 
-inline void to_float_codes(const Encoding& e, const float* x, Index count, uint8_t* __restrict codes) {
+inline void to_float_codes(const Encoding& e, const float* x, Index count,
+                           uint8_t* __restrict codes) {
   const uint32_t dropped = 23 - e.mantissa, rebias = (127 - e.bias) << e.mantissa;
   const uint32_t sign = 1 << (e.bits - 1), nan = e.nan_code;
   const float least_normal = std::ldexp(1.f, 1 - e.bias), steps = (1 << e.mantissa) / least_normal;
@@ -78,7 +81,8 @@ inline void to_float_codes(const Encoding& e, const float* x, Index count, uint8
     const float size = std::abs(x[i]);
     const uint32_t bits = bit_cast<uint32_t>(size), half = (1u << (dropped - 1)) - 1;
     const uint32_t normal = ((bits + half + (bits >> dropped & 1)) >> dropped) - rebias;
-    const uint32_t magnitude = size < least_normal ? nearest(std::min(size, least_normal) * steps) : normal;
+    const uint32_t magnitude =
+        size < least_normal ? nearest(std::min(size, least_normal) * steps) : normal;
     const uint32_t code = magnitude | (bit_cast<int32_t>(x[i]) < 0 ? sign : 0);
     codes[i] = size != size ? nan : code == nan ? 0 : code;  // An fnuz format has no -0.
   }

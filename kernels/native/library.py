@@ -86,8 +86,7 @@ class Library:
             raise KnownFailure(entry)
         return entry
 
-    def compile(self, compiler: Sequence[str], cxx_args: Sequence[str], target: Path) -> str:
-        """Returns the compiler's warnings."""
+    def compile(self, compiler: Sequence[str], cxx_args: Sequence[str], target: Path) -> None:
         command = [*compiler, *cxx_args, str(self.sources()[0]), *LDFLAGS, "-o", str(target)]
         done = subprocess.run(
             command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
@@ -97,10 +96,10 @@ class Library:
             causes = [line for line in lines if "error" in line] or lines
             cause = causes[0] if causes else f"exit status {done.returncode}"
             raise KnownFailure(f"{shlex.join(compiler)} could not build the C++ kernels: {cause}")
-        return done.stderr
 
     def _recipe(self) -> str:
         parts = [sys.platform, platform.machine(), *self.cxx_args(), *LDFLAGS]
+        parts += [word for word in env.cxx() if word.startswith("-")]
         parts += [path.read_text("utf-8") for path in self.sources()]
         return f"{self.name}-{_digest(repr(parts).encode())}"
 

@@ -5,8 +5,8 @@
 
 namespace accel {
 
-constexpr int kTile = 32;   // Stored rows in a tile: keys, values or a matmul's weight rows.
-constexpr int kBlock = 4;   // The most fp32 rows that share one decoding of the tile.
+constexpr int kTile = 32;  // Stored rows in a tile: keys, values or a matmul's weight rows.
+constexpr int kBlock = 4;  // The most fp32 rows that share one decoding of the tile.
 
 struct Tile {
   const char* rows[kTile];       // From `count` on, any readable row.

@@ -90,9 +90,9 @@ bool enter(void (*kernel)(const Call&, Threads), const void* layout, const char*
 
 }  // namespace accel
 
-#define ACCEL_EXPORT(kernel)                                                                 \
-  extern "C" __attribute__((visibility("default"))) bool accel_run(                          \
+#define ACCEL_EXPORT(kernel)                                                                  \
+  extern "C" __attribute__((visibility("default"))) bool accel_run(                           \
       const void* layout, const char* addresses, decltype(accel::Threads::parallel) parallel, \
-      int threads) {                                                                         \
-    return accel::enter(kernel, layout, addresses, {parallel, threads, threads});            \
+      int threads) {                                                                          \
+    return accel::enter(kernel, layout, addresses, {parallel, threads, threads});             \
   }

@@ -23,7 +23,7 @@ struct AttentionCall {
 
 struct Sequence {
   Index number;
-  Index first_query, queries;  // On q's token axis.
+  Index first_query, queries;     // On q's token axis.
   Index first_slot, start, keys;  // Key j is in slot first_slot + start + j.
 
   // The position of a query among the keys.
@@ -112,7 +112,8 @@ class Schedule {
       const Index end_key = std::clamp(high, first_key, s.keys);
       const Index each = std::min(kItemRows / rows, c.kv_heads);
       for (Index head = 0; head < c.kv_heads; head += each) {
-        items.push_back({s, head, std::min(each, c.kv_heads - head), first_row, rows, first_key, end_key});
+        items.push_back(
+            {s, head, std::min(each, c.kv_heads - head), first_row, rows, first_key, end_key});
       }
       most_rows = std::max(most_rows, each * rows);
     }

@@ -35,7 +35,8 @@ struct Softmax {
   }
 };
 
-inline void hide_where_false(const char* keep, Index stride, Index first, Index end, float* scores) {
+inline void hide_where_false(const char* keep, Index stride, Index first, Index end,
+                             float* scores) {
   for (Index j = first; j < end; j++) {
     if (!keep[(j - first) * stride]) scores[j] = -kInfinity;
   }

@@ -17,8 +17,21 @@ ACCEL_INLINE float saturate(float x, float low, float high) {
 }
 
 enum class Type : Index {
-  kAbsent, kBool, kInt32, kInt64, kFp64, kFp32, kBf16, kFp16,
-  kE8m0, kE4m3, kE4m3Fnuz, kE5m2, kInt8, kUint4, kE2m1,
+  kAbsent,
+  kBool,
+  kInt32,
+  kInt64,
+  kFp64,
+  kFp32,
+  kBf16,
+  kFp16,
+  kE8m0,
+  kE4m3,
+  kE4m3Fnuz,
+  kE5m2,
+  kInt8,
+  kUint4,
+  kE2m1,
 };
 
 struct Tensor {
@@ -96,7 +109,8 @@ __attribute__((noinline)) inline void read_floats(Type type, const char* source,
                                                   Index count, float* __restrict target) {
   with_float_type(type, [&](auto zero) {
     using T = decltype(zero);
-    for_each_element<T>(stride, count, [=](Index i, Index at) { target[i] = float(load<T>(source + at)); });
+    for_each_element<T>(stride, count,
+                        [=](Index i, Index at) { target[i] = float(load<T>(source + at)); });
   });
 }
 
@@ -110,7 +124,8 @@ __attribute__((noinline)) inline void write_floats(Type type, char* __restrict t
                                                    Index count, const float* source) {
   with_float_type(type, [&](auto zero) {
     using T = decltype(zero);
-    for_each_element<T>(stride, count, [=](Index i, Index at) { store(target + at, T(source[i])); });
+    for_each_element<T>(stride, count,
+                        [=](Index i, Index at) { store(target + at, T(source[i])); });
   });
 }
 

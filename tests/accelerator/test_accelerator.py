@@ -91,7 +91,9 @@ def test_the_main_job(accelerator, capsys):
     )
     assert (builder.NAME, builder.BUILD_VAR) == ("splitk_attn", "ACCEL_BUILD_SPLITK_ATTN")
     assert builder.absolute_name() == "accel.op_builder.splitk_attn"
-    assert all("@triton.jit" in Path(source).read_text() for source in builder.sources())
+    sources = [Path(x) for x in builder.sources()]
+    assert {x.suffix for x in sources} == {".py", ".cpp", ".h"}
+    assert all("@triton.jit" in x.read_text() for x in sources if x.suffix == ".py")
     assert builder.is_compatible(verbose=True)
     op = builder.load(verbose=True)
     assert "sdpa, reference" in capsys.readouterr().out

@@ -158,7 +158,7 @@ def install(tmp_path, monkeypatch, forgetful):
         forget()
 
     # These two take a second each.
-    monkeypatch.setattr("accel._accelerators.cpu._brand", lambda: "A CPU")
+    monkeypatch.setattr("accel._platform.cpu.brand", lambda: "A CPU")
     monkeypatch.setattr("accel._cli.report.versions", dict)
     yield install
     forget()

@@ -29,7 +29,7 @@ def old_card(monkeypatch):
 def test_explain_accounts_for_every_backend():
     plan = accel.explain(*qkv(), backend="triton")
     assert plan.backend == "triton"
-    assert set(plan.rejected) == {"ipex", "sdpa", "reference"}
+    assert set(plan.rejected) == {"native", "ipex", "sdpa", "reference"}
     assert plan.rejected["sdpa"] == ["triton was requested"]
     assert f"{plan.tiles.block_m}x{plan.tiles.block_n}" in str(plan)
     assert "estimated" in str(plan)
@@ -39,8 +39,8 @@ def test_cpu_tensors_go_to_a_fused_kernel_in_silence(monkeypatch):
     monkeypatch.setenv("ACCEL_STRICT", "1")
     with warnings.catch_warnings():
         warnings.simplefilter("error", accel.FallbackWarning)
-        plan = accel.explain(*(x.cpu() for x in qkv()))
-    assert plan.backend == ("ipex" if "ipex" in BACKENDS else "sdpa")
+        plans = [accel.explain(*(x.cpu() for x in qkv(queries=n))) for n in (1, 20)]
+    assert [x.backend for x in plans] == ["native", "ipex" if "ipex" in BACKENDS else "sdpa"]
 
 
 def test_a_fall_back_on_a_gpu_warns_once_with_its_cause(old_card):

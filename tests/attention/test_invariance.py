@@ -11,12 +11,12 @@ from accel._platform.device import TARGETS
 from accel._samples.workload import Workload
 from accel._tuning.config import Config
 from tests.support.caches import in_kind
-from tests.support.harness import DEVICE, Harness, ints, qkv, randn
+from tests.support.harness import DEVICE, KERNELS, Harness, ints, qkv, randn
 
 ON_GPU = DEVICE.type != "cpu"
 # The interpreter is slow. Its sequence is long enough for three splits.
 KEYS, BATCH = (4096, 64) if ON_GPU else (1100, 3)
-backends = pytest.mark.parametrize("backend", ["triton"] + ["sdpa", "reference"] * (not ON_GPU))
+backends = pytest.mark.parametrize("backend", KERNELS + ["sdpa", "reference"] * (not ON_GPU))
 
 
 def invariant(backend, *tensors, **options):

@@ -52,12 +52,6 @@ def test_a_flag_of_0_leaves_an_op_out(env):
     assert not env["TRITON_CACHE_DIR"].exists()
 
 
-@pytest.mark.cpu_only
-def test_with_no_gpu_and_no_targets_it_says_what_to_set(env):
-    done = command("-m", "accel", "build", env=env, check=False)
-    assert (done.returncode, "ACCEL_TARGETS=" in done.stderr) == (2, True)
-
-
 def test_eight_processes_share_a_cold_cache(env):
     with ThreadPoolExecutor(8) as threads:
         runs = list(threads.map(lambda _: python(FIRST_CALL, "sm80", "", env=env), range(8)))

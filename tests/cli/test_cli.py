@@ -55,6 +55,7 @@ def test_selftest_and_bench_catch_a_wrong_vendor_kernel(capsys, monkeypatch, for
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     assert main(["selftest", "--device", "cpu"]) == 1
     assert "| FAILED " in capsys.readouterr().out
+    monkeypatch.setenv("ACCEL_BACKEND", "sdpa")
     assert main(["bench", "--device", "cpu", "--keys", "70", *TINY]) == 1
     assert "torch SDPA" not in capsys.readouterr().out
 

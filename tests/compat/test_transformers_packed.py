@@ -129,8 +129,20 @@ def test_packing_means_the_same_when_compiled():
     torch.compiler.reset()
     compiled = torch.compile(layer, backend="aot_eager", fullgraph=True, dynamic=True)
     q, k, v = randn(3, 2, 8, 2, 16)
-    for pads in ("absent", "ones", "holes"):
-        keep = None if pads == "absent" else padding(pads).bool()
-        for rows in ([[3, 5], [8]], [[8], [8]]):
-            arguments = q, k, v, positions_of(rows), keep
-            assert_matches(compiled(*arguments), layer(*arguments))
+    packed, whole, ones = positions_of([[3, 5], [8]]), positions_of([[8], [8]]), padding("ones")
+    for positions, keep in [
+        (packed, None),
+        (whole, None),
+        (whole, ones),
+        (packed, padding("holes")),
+    ]:
+        arguments = q, k, v, positions, keep if keep is None else keep.bool()
+        assert_matches(compiled(*arguments), layer(*arguments))
+
+
+@pytest.mark.cpu_only  # On a GPU, a failed assertion ends the process's CUDA context.
+def test_compiled_with_a_mask_packing_is_refused_rather_than_made_quadratic():
+    torch.compiler.reset()
+    compiled = torch.compile(layer, backend="aot_eager", fullgraph=True)
+    with pytest.raises(RuntimeError, match="pass cu_seq_lens_q"):
+        compiled(*randn(3, 2, 8, 2, 16), positions_of([[3, 5], [8]]), padding("ones").bool())

@@ -10,12 +10,13 @@ import accel
 from accel._calls.append import AppendCall
 from accel._platform.device import describe
 from accel.kernels.fallback import append as torch_append
+from accel.kernels.native import append as native_append
 from accel.op_builder.kv_cache import plan as append_plan
 from tests.support import oracle
 from tests.support.caches import KINDS, OWN, in_kind, same_bits, stored
-from tests.support.harness import DEVICE, assert_matches, ints, randn
+from tests.support.harness import DEVICE, KERNELS, assert_matches, ints, randn
 
-writers = pytest.mark.parametrize("backend", ["triton", "reference"])
+writers = pytest.mark.parametrize("backend", [*KERNELS, "reference"])
 
 
 def rotated(x, cos, sin, is_interleaved):
@@ -31,7 +32,8 @@ def rotated(x, cos, sin, is_interleaved):
 def unchecked(backend, *arguments, kv_lens, **options):
     """As on a GPU, where nothing looks at lengths and page numbers before the backend."""
     call = AppendCall(*arguments, kv_lens=kv_lens, **options)
-    return (append_plan._bind(call) if backend == "triton" else torch_append.append)(call)
+    bind = {"triton": append_plan._bind, "native": native_append.bind}.get(backend)
+    return (bind(call) if bind else torch_append.append)(call)
 
 
 def random_append(rng, dtypes):

@@ -15,6 +15,7 @@ from tests.support.harness import (
     BACKENDS,
     DEVICE,
     INF,
+    KERNELS,
     NAN,
     ROOT,
     Harness,
@@ -35,7 +36,7 @@ STEP = {
     "mxfp4": 1 / 4,
 }  # fmt: skip
 
-writers = pytest.mark.parametrize("backend", ["triton", "reference"])
+writers = pytest.mark.parametrize("backend", [*KERNELS, "reference"])
 
 
 def row(*values, dim=32):
@@ -58,15 +59,15 @@ def test_the_error_is_within_half_a_step(kind, backend):
 
 
 @pytest.mark.parametrize("kind", OWN)
-def test_triton_writes_the_bits_that_torch_does(kind, triton):
+@pytest.mark.parametrize("backend", KERNELS)
+def test_a_kernel_writes_the_bits_that_torch_does(kind, backend):
     format, options = OWN[kind]
-    for dtype in triton.dtypes:
+    for dtype in Harness(backend).dtypes:
         x = randn(7, 3, 2 * 192, dtype=dtype)[..., ::2] * 3
         x[0, 0], x[1, 0], x[2, 0, 5], x[3, 0, 70], x[4] = 0, 1.5, INF, -INF, x[4] * 1e-4
         x[5] = (x[5] * 2).round() / 4  # Ties.
         kernel, plain = (
-            accel.quantize_kv(x, format, backend=name, **options)
-            for name in ("triton", "reference")
+            accel.quantize_kv(x, format, backend=name, **options) for name in (backend, "reference")
         )
         assert same_bits(kernel, plain)
 
@@ -226,7 +227,7 @@ def test_an_empty_cache_holds_zeros_in_the_documented_bytes(format, groups, row_
     assert torch.equal(cache.dequantize(), torch.zeros(3, 5, 2, 128, device=DEVICE))
 
 
-@pytest.mark.parametrize("backend", [name for name in BACKENDS if name not in ("triton", "ipex")])
+@pytest.mark.parametrize("backend", [name for name in BACKENDS if name not in (*KERNELS, "ipex")])
 def test_the_fallbacks_dequantise_in_bounded_pieces(backend, monkeypatch):
     sizes, dequantize = [], QuantizedKV.dequantize
 

@@ -14,12 +14,12 @@ from accel._tuning.config import Config
 from accel.kernels.fallback import matmul as torch_matmul
 from accel.op_builder.common import triton_support
 from accel.op_builder.scaled_matmul import plan as matmul_plan
-from tests.support.harness import DEVICE, NAN, Harness, assert_matches, randn
+from tests.support.harness import DEVICE, KERNELS, NAN, Harness, assert_matches, randn
 
 pytestmark = pytest.mark.filterwarnings("ignore::accel.FallbackWarning")
 
 FORMATS = ["mxfp4", "mxfp8"]
-backends = pytest.mark.parametrize("backend", ["triton", "reference"])
+backends = pytest.mark.parametrize("backend", [*KERNELS, "reference"])
 
 
 def weights(n, k, format="mxfp4"):

@@ -9,13 +9,13 @@ import pytest
 import torch
 
 import accel
-from tests.support.harness import DEVICE, INF, NAN, ROOT, randn
+from tests.support.harness import DEVICE, INF, KERNELS, NAN, ROOT, randn
 
 TYPES = {"mxfp4": ml_dtypes.float4_e2m1fn, "mxfp8": ml_dtypes.float8_e4m3fn}
 FIXTURE = ROOT / "tests/fixtures/mx-v1.pt"
 
 formats = pytest.mark.parametrize("format", TYPES)
-backends = pytest.mark.parametrize("backend", ["triton", "reference"])
+backends = pytest.mark.parametrize("backend", [*KERNELS, "reference"])
 
 
 def values_of(w):

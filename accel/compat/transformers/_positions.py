@@ -8,6 +8,11 @@ from transformers.utils.import_utils import is_tracing
 
 from accel._common.torch_state import transforms_active
 
+_UNREADABLE = (
+    "position_ids mark packed sequences, which a compiled model cannot separate if it is given an "
+    "attention_mask; leave the mask out, or pass cu_seq_lens_q and cu_seq_lens_k"
+)
+
 
 class Packed(NamedTuple):
     """The `cu_seqlens` and `max_seqlen` of a batch whose rows are laid end to end."""
@@ -33,8 +38,11 @@ class Packing:
         batch, _, tokens, _ = query.shape
         if positions.shape not in ((1, tokens), (batch, tokens)):
             return None  # Such as an image's positions, which have several axes.
-        is_hidden = is_tracing(positions) or positions.is_meta or transforms_active()
-        if is_hidden or self._keep is not None:
+        if self._keep is not None:  # A dense mask would make every long, compiled prompt quadratic.
+            is_packed = _starts(positions)[:, 1:].any() & self._keep.all().to(positions.device)
+            torch._assert_async(~is_packed, _UNREADABLE)
+            return None
+        if is_tracing(positions) or positions.is_meta or transforms_active():
             return self._same_sequence(positions.to(query.device))
         # A layer on another device is given a copy of the same positions.
         seen = self._positions
@@ -48,10 +56,7 @@ class Packing:
 
     def _same_sequence(self, positions: Tensor) -> Tensor:
         """A boolean `[B, 1, S, S]` mask that keeps the sequences apart."""
-        starts = _starts(positions)
-        if self._keep is not None:
-            starts = starts & self._keep.all().to(starts.device)
-        sequence = starts.cumsum(-1)
+        sequence = _starts(positions).cumsum(-1)
         return sequence[:, None, :, None] == sequence[:, None, None, :]
 
 
