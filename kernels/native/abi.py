@@ -59,7 +59,8 @@ def cache_fields(cache: Cache | None) -> tuple[Field, Field]:
     (data, scales, _), encoding = parts_of(cache), encoding_of(cache)
     if scales is not None and scales.dim() == 1:
         scales = scales[:, None]
-    return field(data, 4, encoding and FORMATS[encoding.format]), field(scales, 4)
+    codes = None if encoding is None else FORMATS[encoding.format]
+    return field(data, 4, codes), field(scales, 4)
 
 
 def pack(fields: Sequence[Field], numbers: Sequence[int | float]) -> bytes:

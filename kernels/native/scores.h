@@ -82,7 +82,8 @@ ACCEL_INLINE void score(const AttentionCall& c, const Sequence& s, const Row& ro
   if (low <= 0 && high == kTile) return;
   for (int i = 0; i < kTileVectors; i++) {
     const Floats j = kLane + float(i * kLanes);
-    x[i] = (j >= float(low)) & (j < float(high)) ? x[i] : splat(-kInfinity);
+    const Ints is_seen = (j >= float(low)) & (j < float(high));
+    x[i] = is_seen ? x[i] : splat(-kInfinity);
   }
 }
 
