@@ -6,15 +6,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from accel._calls.attention import (
-    INPUTS,
-    OPTION_TENSORS,
-    QUANTIZED,
-    RANKS,
-    AttentionCall,
-    AttentionSpec,
-    Result,
-)
+from accel._calls.attention import INPUTS, QUANTIZED, RANKS, AttentionCall, AttentionSpec, Result
 from accel._quant.kv import data_of
 from ..runtime.allocate import allocator
 from . import abi
@@ -23,7 +15,12 @@ from .library import ATTENTION
 Run = Callable[[AttentionCall], Result]
 
 _OPEN = 1 << 41  # A window's side that hides nothing.
-_K, _V, _BIAS = map(INPUTS.index, ("k", "v", "bias"))
+OPTION_TENSORS = (
+    "kv_lens", "kv_starts", "block_table", "cu_seqlens_q", "cu_seqlens_k", "bias", "draft_mask",
+    "alibi_slopes", "sinks",
+)  # fmt: skip
+_INPUTS = ("q", "k", "v", *OPTION_TENSORS, "k_scales", "v_scales")
+_K, _V, _BIAS = map(_INPUTS.index, ("k", "v", "bias"))
 
 
 class Attention:
@@ -46,7 +43,8 @@ class Attention:
         self._new_out, self._new_lse = allocator(cpu, spec.out_shape, spec.out_dtype), None
         if call.return_lse:
             self._new_lse = allocator(cpu, spec.lse_shape, torch.float32)
-        self._given = operator.itemgetter(*(i for i, x in enumerate(call.tensors) if x is not None))
+        places, tensors = map(INPUTS.index, _INPUTS), call.tensors
+        self._given = operator.itemgetter(*(i for i in places if tensors[i] is not None))
         self._is_plain = not spec.uses(QUANTIZED)
 
         self._keys = spec.slots, min(spec.max_keys, spec.slots)

@@ -11,11 +11,10 @@
 namespace accel {
 
 struct AttentionCall {
-  static constexpr Index kTensors = 17;
-  // The inputs are in the order of Python's `AttentionCall`. q, k, v, their scales and out are
-  // [outer, token, head, element], and lse lacks the last axis. Python deals with `prefixes`.
+  static constexpr Index kTensors = 16;
+  // q, k, v, their scales and out are [outer, token, head, element], and lse lacks the last axis.
   Tensor q, k, v, kv_lens, kv_starts, block_table, cu_seqlens_q, cu_seqlens_k, bias, draft_mask;
-  Tensor alibi_slopes, sinks, prefixes, k_scales, v_scales, out, lse;
+  Tensor alibi_slopes, sinks, k_scales, v_scales, out, lse;
   Index slots, max_keys, batch, queries, max_queries, kv_heads, group, head_dim, value_dim;
   Index k_groups, v_groups, pages, page_size, left, right, is_top_left, num_splits, is_invariant;
   double scale, softcap;

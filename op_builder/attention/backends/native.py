@@ -12,10 +12,10 @@ from accel._platform import cpu
 from accel._platform.device import Device
 from accel.kernels.fallback.prefixes import attend_sharing
 from accel.kernels.native import library
-from accel.kernels.native.attention import Attention
+from accel.kernels.native.attention import OPTION_TENSORS, Attention
 from ...common import native_support
 from ...common.choice import requested_backend
-from .base import SHARED_FEATURES, Backend, Plan, length_faults
+from .base import Backend, Plan, length_faults
 
 MOST_QUERIES = 16
 """For each sequence, on average. Beyond that, torch's matmuls are quicker."""
@@ -23,7 +23,11 @@ MOST_QUERIES = 16
 
 class NativeBackend(Backend):
     name = "native"
-    features = SHARED_FEATURES | {"out_dtype"}
+    features = frozenset({
+        *OPTION_TENSORS, "max_seqlen_q", "max_seqlen_k", "scale", "causal", "window", "align",
+        "softcap", "return_lse", "num_splits", "batch_invariant", "prefixes", "out_dtype",
+        QUANTIZED,
+    })  # fmt: skip
 
     def limits(self, spec: AttentionSpec) -> list[str]:
         reasons = native_support.unsupported_formats([spec.k_encoding, spec.v_encoding])
