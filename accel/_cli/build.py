@@ -121,6 +121,10 @@ def run(arguments: argparse.Namespace) -> int:
             work = [(job, d) for d in devices for job in _jobs(plugin, d, model, is_named)]
             batches.setdefault(plugin.distribution, []).extend(work)
 
+    if devices[0].vendor == "cpu":  # The two attention ops share a library.
+        batches = {
+            x: list({job.label: (job, d) for job, d in y}.values()) for x, y in batches.items()
+        }
     workers = arguments.jobs or pool.default_workers()
     failed = sum(_count_failures(work, workers) for work in batches.values() if work)
     total = sum(map(len, batches.values()))

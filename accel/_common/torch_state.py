@@ -12,7 +12,7 @@ SLOPE_GRADIENTS = "gradients of alibi_slopes"
 TANGENTS = "forward-mode AD"
 TERM_TANGENTS = "tangents of bias, alibi_slopes or sinks"
 TRANSFORMS = "torch.func transforms other than one eager jvp"
-SUBCLASSES = "tensor subclasses, lazy negation and torch.jit.trace"
+SUBCLASSES = "tensor subclasses, lazy tensors and torch.jit.trace"
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -21,6 +21,8 @@ _CAST = (torch.float16, torch.bfloat16, torch.float32)
 # Torch has no public API for these queries. The tests check the names on each supported release.
 _functorch = torch._C._functorch
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled  # Faster than a per-device query.
+_is_key_included = torch._C._dispatch_tls_is_dispatch_key_included
+_PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
 
 
 def in_dual_level() -> bool:
@@ -36,8 +38,14 @@ def has_tangents(tensors: Sequence[torch.Tensor | None]) -> bool:
 
 
 def is_watched() -> bool:
-    """Whether a tracer or dispatch mode is active. Either sees torch ops, but no Triton launch."""
-    return torch._C._len_torch_dispatch_stack() > 0
+    """Whether a tracer or dispatch mode is active. Either sees torch ops, but no raw launch."""
+    return torch._C._len_torch_dispatch_stack() > 0 or _is_key_included(_PRE_DISPATCH)
+
+
+def is_lazy(tensor: torch.Tensor) -> bool:
+    """Whether a tensor's values are not simply what lies at its address."""
+    is_stored = torch._C._has_storage(tensor) and not tensor._is_zerotensor()
+    return not is_stored or tensor.is_neg() or torch._is_functional_tensor(tensor)
 
 
 def are_plain(gradients: Sequence[torch.Tensor | None]) -> bool:
@@ -76,6 +84,7 @@ def context_needs(tensors: Sequence[torch.Tensor | None]) -> tuple[str, ...]:
     if not torch.compiler.is_compiling() and (
         torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
         or any(type(t) not in (torch.Tensor, torch.nn.Parameter) or t.is_neg() for t in given)
+        or (TRANSFORMS not in needs and any(map(is_lazy, given)))
     ):
         needs.append(SUBCLASSES)
     return tuple(needs)

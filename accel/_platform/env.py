@@ -83,7 +83,10 @@ def parse_targets(text: str, origin: str) -> list[Device]:
 
 def cxx() -> list[str]:
     """The command of the C++ compiler, if the user has named one."""
-    return shlex.split(os.environ.get("CXX", ""))
+    try:
+        return shlex.split(os.environ.get("CXX", ""))
+    except ValueError as error:
+        raise ValueError(f"CXX: {error}") from None
 
 
 def no_avx512() -> bool:

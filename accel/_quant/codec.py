@@ -41,7 +41,8 @@ def encode(x: Tensor, encoding: Encoding, given: Tensor | None) -> tuple[Tensor,
         dtype = pair_dtypes.get(encoding.scales, x.dtype)
         shift, top = torch.zeros_like(x[..., :1]), x.abs().amax(-1, keepdim=True)
         if format.is_unsigned:
-            shift, top = _as_shift(x.amin(-1, keepdim=True), dtype), x.amax(-1, keepdim=True)
+            lowest = x.amin(-1, keepdim=True) + 0.0  # Backends order 0 and -0 differently.
+            shift, top = _as_shift(lowest, dtype), x.amax(-1, keepdim=True)
         scale = ((top - shift) * (1 / format.largest)).clamp(min=encoding.least_scale).to(dtype)
         stored = torch.cat([scale, shift.to(dtype)], -1) if encoding.has_shift else scale
         x = (x - shift) / scale

@@ -8,7 +8,7 @@ import functools
 import struct
 import subprocess
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -45,7 +45,7 @@ def _bytes_of(x: Tensor) -> Any:
     return numpy.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(x.data_ptr() or 1))
 
 
-def _launch(command: Sequence[str], call: bytes, tensors: Iterable[Tensor]) -> None:
+def _launch(command: Sequence[str], call: bytes, tensors: Sequence[Tensor]) -> None:
     views = [_bytes_of(x) for x in tensors]
     before = [view.copy() for view in views]
     blocks = [struct.pack("q", len(x)) + bytes(x) for x in (call, *before)]

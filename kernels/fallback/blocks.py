@@ -129,7 +129,8 @@ def _attend_group(
     for chunk in chunks:
         out, lse = _attend_queries(call, spec, group, chunk, attend)
         if spec.v_encoding is not None and spec.v_encoding.has_shift:  # Saturate like dequantize().
-            out = out.clamp(torch.finfo(spec.out_dtype).min, torch.finfo(spec.out_dtype).max)
+            largest = min(torch.finfo(spec.out_dtype).max, torch.finfo(out.dtype).max)
+            out = out.clamp(-largest, largest)
         outs.append(out.flatten(1, 2).transpose(1, 2).to(spec.out_dtype))
         if call.return_lse and lse is not None:
             lses.append(lse.flatten(1, 2).transpose(1, 2))

@@ -1,7 +1,7 @@
 """Packs a call as the C++ kernels read it: its tensors' layouts, then its numbers."""
 
 import struct
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -23,7 +23,7 @@ Field = tuple[int, ...]
 """A `Tensor` of tensor.h: a type, four strides in bytes, and room for an address."""
 ABSENT: Field = (0,) * 6
 
-Launch = Callable[[bytes, Iterable[Tensor]], None]
+Launch = Callable[[bytes, Sequence[Tensor]], None]
 """Takes a packed call, and the tensors that it has, in the order of their fields."""
 
 
@@ -76,8 +76,11 @@ def launcher(library: Library, fields: Sequence[Field]) -> Launch:
     address, threads = Tensor.data_ptr, torch.get_num_threads
     assert parallel is not None
 
-    def launch(call: bytes, tensors: Iterable[Tensor]) -> None:
-        if not entry(call, pack_addresses(*map(address, tensors)), parallel, threads()):
+    def launch(call: bytes, tensors: Sequence[Tensor]) -> None:
+        addresses = tuple(map(address, tensors))
+        if 0 in addresses and any(x.numel() and not x.data_ptr() for x in tensors):
+            raise RuntimeError("a tensor has elements, but its storage has been freed")
+        if not entry(call, pack_addresses(*addresses), parallel, threads()):
             raise MemoryError(f"no memory is left for the scratch of the CPU's {library.name}")
 
     return launch

@@ -10,17 +10,19 @@ from accel._quant.kv import Cache, encoding_of
 from . import abi
 from .library import APPEND
 
+_ENCODING_FIELDS = 12
+
 
 def _encoding(cache: Cache | None) -> list[int | float]:
     """`Encoding` in encode.h."""
     encoding = None if cache is None else encoding_of(cache)
     if encoding is None:
-        return [0] * 12
+        return [0] * _ENCODING_FIELDS
     format = FORMATS[encoding.format]
     return [
         format.bits, format.mantissa, format.bias, format.nan_code, format.top_exponent,
         format.is_unsigned, encoding.groups, encoding.per_token,
-        format.least, format.largest, encoding.largest_input, encoding.least_scale,
+        *map(float, (format.least, format.largest, encoding.largest_input, encoding.least_scale)),
     ]  # fmt: skip
 
 
@@ -34,8 +36,9 @@ def bind(call: AppendCall) -> Callable[[AppendCall], Tensor | None]:
         *(abi.field(x, 2) for x in (call.positions, cos, call.rotary_sin)),
         abi.ABSENT if q is None else abi.contiguous_field(q.dtype, q.shape, 4),
     ]  # fmt: skip
+    rows = k.shape[0] if call.cu_seqlens is None else 1
     numbers = [
-        batch_of(call), *(1, *k.shape[:-2])[-2:], k.shape[-2], 0 if q is None else q.shape[-2],
+        batch_of(call), rows, k.shape[-3], k.shape[-2], 0 if q is None else q.shape[-2],
         k.shape[-1], 0 if call.v is None else call.v.shape[-1], capacity_of(call),
         *call.k_cache.shape[:2], *((0, 0) if cos is None else cos.shape),
         bool(call.rotary_interleaved), *_encoding(call.k_cache), *_encoding(call.v_cache),

@@ -29,7 +29,7 @@ struct Plan {
   Row row(const Item& item, Index number) const {
     const Index own = item.first_row + number % item.rows, query = own / call.group;
     const Index head = (item.first_head + number / item.rows) * call.group + own % call.group;
-    return {query, head, item.sequence.position(call, query), 0};
+    return {query, head, item.sequence.position(call, query), 0, k.unit};
   }
 
   char* address(const Tensor& x, const Item& item, const Row& row) const {
@@ -110,7 +110,13 @@ class Attend {
         row.slope = read_float(slopes.type, slopes.at(item.sequence.number, row.head));
       }
       read_floats(c.q.type, plan_.address(c.q, item, row), c.q.stride[3], k.dim, head_.data());
-      for (Index i = 0; i < k.dim; i++) q_[r * k.width + k.position[i]] = head_[i];
+      // A huge query's product with unscaled codes would overflow before the keys' scale is
+      // applied.
+      const auto is_huge = [](float x) { return std::abs(x) > 0x1p64f; };
+      const float shrink =
+          k.defers_scale && std::any_of(&head_[0], &head_[k.dim], is_huge) ? 0x1p-64f : 1;
+      row.unit /= shrink;
+      for (Index i = 0; i < k.dim; i++) q_[r * k.width + k.position[i]] = head_[i] * shrink;
     }
   }
 
@@ -148,7 +154,7 @@ class Attend {
         for (Index r = 0; r < item.rows; r++) {
           Floats* own = &scores_[r * kTileVectors];
           keys_.apply_deferred_scales(own);
-          score(plan_.call, item.sequence, rows_[base + r], first, count, k.unit, own);
+          score(plan_.call, item.sequence, rows_[base + r], first, count, own);
           rescale_[r] = softmax[base + r].step(own);
           values_.apply_deferred_scales(own);
         }

@@ -57,7 +57,7 @@ inline void scale_group(const Encoding& e, const Tensor& scales, char* head_scal
     store(head_scales + group * scales.stride[3], stored);
     scale = float(stored);
   } else {
-    if (e.is_unsigned) shift = as_shift(scales.type, range.lowest);
+    if (e.is_unsigned) shift = as_shift(scales.type, range.lowest + 0.f);  // Never -0.
     const float span = e.is_unsigned ? range.highest - shift : range.largest_size;
     scale =
         rounded_to(scales.type, saturate(span * float(1 / e.largest), e.least_scale, kInfinity));

@@ -8,6 +8,7 @@ import contextlib
 import ctypes
 import functools
 import hashlib
+import os
 import platform
 import re
 import shlex
@@ -33,11 +34,13 @@ _CXX_ARGS = (
 )  # fmt: skip
 _COMPILERS = "c++", "g++", "clang++"
 _INCLUDE = re.compile(r'^#include "(.+)"', re.MULTILINE)
+_FAILURES = KnownFailure, OSError, ValueError
 
 Entry = Callable[[bytes, bytes, int, int], bool]
 """`accel_run` in runtime.h."""
 
-_lock = threading.Lock()
+_locks: dict[int, threading.Lock] = {}
+"""By process, as a forked child must not wait for a thread that was left in its parent."""
 _loaded: dict["Library", Entry | str] = {}
 """A string is the reason for a failure, which is not tried again."""
 
@@ -71,14 +74,14 @@ class Library:
         try:
             if not any(self._cached()):
                 _compiler()
-        except KnownFailure as error:
-            return [str(error)]
+        except _FAILURES as error:
+            return [_cause(error)]
         return []
 
     def load(self) -> Entry:
         """Raises KnownFailure with the cause."""
         if self not in _loaded:
-            with _lock:
+            with _locks.setdefault(os.getpid(), threading.Lock()):
                 if self not in _loaded:
                     _loaded[self] = self._load_or_explain()
         entry = _loaded[self]
@@ -111,15 +114,13 @@ class Library:
                     yield path
 
     def _load_or_explain(self) -> Entry | str:
-        for path in self._cached():
-            with contextlib.suppress(OSError):  # Another machine's C++ runtime may be newer.
-                return _open(path)
         try:
+            for path in self._cached():
+                with contextlib.suppress(OSError):  # Another machine's C++ runtime may be newer.
+                    return _open(path)
             return _open(self._build())
-        except KnownFailure as error:
-            return str(error)
-        except OSError as error:
-            return f"the C++ kernels could not be built or loaded: {error}"
+        except _FAILURES as error:
+            return _cause(error)
 
     def _build(self) -> Path:
         """Needs no lock between processes: a library appears whole, by a rename."""
@@ -155,6 +156,11 @@ def _compiler() -> list[str]:
     for name in filter(shutil.which, _COMPILERS):
         return [name]
     raise KnownFailure("no C++ compiler was found; install g++ or clang++, or name one in CXX")
+
+
+def _cause(error: Exception) -> str:
+    is_known = isinstance(error, KnownFailure)
+    return str(error) if is_known else f"the C++ kernels could not be built or loaded: {error}"
 
 
 def _digest(data: bytes) -> str:

@@ -9,6 +9,7 @@ struct Row {
   Index query, head;  // The query counts from its sequence's first.
   Index position;
   float slope;
+  float unit;  // What a product of 1 stands for.
 };
 
 // The online softmax's state, beside a row's accumulator. The sum's lanes are joined at the end.
@@ -61,11 +62,11 @@ inline void apply_draft_mask(const AttentionCall& c, const Sequence& s, const Ro
 
 // `x` holds the products with the `count` keys from `first`, and gets their scores.
 ACCEL_INLINE void score(const AttentionCall& c, const Sequence& s, const Row& row, Index first,
-                        Index count, float unit, Floats* x) {
+                        Index count, Floats* x) {
   constexpr Floats kLane = lane_numbers(EachLane{});
   const float scale = c.scale, softcap = c.softcap;
   const Index position = row.position - first;
-  ACCEL_UNROLL for (int i = 0; i < kTileVectors; i++) x[i] = x[i] * unit * scale;
+  ACCEL_UNROLL for (int i = 0; i < kTileVectors; i++) x[i] = x[i] * row.unit * scale;
   if (softcap) {
     for (int i = 0; i < kTileVectors; i++) x[i] = softcap * tanh(x[i] / softcap);
   }

@@ -163,7 +163,8 @@ ACCEL_INLINE float max_of(Floats x) {
   return x[0];
 }
 
-// e^x = power * (1 + rest), for x <= 0. Below fp32's normal range, both are 0.
+// e^x = power * (1 + rest), for x <= 0. Below e^-64 both are 0, or later products would
+// be subnormal, which is many times slower.
 struct Exponential {
   Floats power, rest;
 
@@ -172,7 +173,7 @@ struct Exponential {
     const Floats rounded = x * 1.44269504f + kRounder, n = rounded - kRounder;
     const Floats r = x - n * 0.693359375f + n * 2.12194440e-4f;  // n * ln 2, in two exact parts.
     const Floats tail = 1.f / 24 + r * (1.f / 120 + r * (1.f / 720 + r * (1.f / 5040)));
-    const Ints is_tiny = x < -87.f;
+    const Ints is_tiny = x < -64.f;
     power = is_tiny ? Floats{} : (Floats)((Words)rounded << 23);
     rest = is_tiny ? Floats{} : r + r * r * (0.5f + r * (1.f / 6 + r * tail));
   }

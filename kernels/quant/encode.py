@@ -64,7 +64,7 @@ def fit_scales(x: tl.tensor, live: tl.tensor, E: tl.constexpr) -> Any:
     """Returns (x - shift) / scale and each group's scale word. `x` is [rows, groups, elements]."""
     has_nan = tl.max((x != x).to(tl.int32), 2) != 0
     if E.least == 0:
-        lowest = tl.min(tl.where(live, x, float("inf")), 2)
+        lowest = tl.min(tl.where(live, x, float("inf")), 2) + 0.0  # Never -0.
         if E.scales == "bf16 pairs":  # Round down, or a narrow range could lie below its shift.
             lowest = as_fp32((_bits(lowest) + tl.where(lowest < 0, 0xFFFF, 0)) >> 16 << 16)
         shift_bits, shift = _to_16_bits(lowest, E)

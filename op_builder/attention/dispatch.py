@@ -66,7 +66,7 @@ class Dispatcher:
             scalars: list[object] = [view, *options]
             if type(k) is not Tensor or type(v) is not Tensor:
                 _unwrap_caches(tensors, scalars)
-            modes = torch.is_grad_enabled(), _is_deterministic(), is_watched()
+            modes = torch.is_grad_enabled(), _is_deterministic(), q.is_cpu and is_watched()
             scalars += env.dispatch_settings(), modes
             for x in options.values():
                 if isinstance(x, Tensor):

@@ -6,6 +6,8 @@ from typing import Generic, TypeVar
 import torch
 from torch import Tensor
 
+from accel._common.torch_state import is_lazy
+
 _MOST_PLANS = 4096  # A growing cache has a new shape at every step.
 
 P = TypeVar("P")
@@ -55,7 +57,7 @@ class PlanCache(Generic[P]):
 
 def layouts_of(tensors: Sequence[Tensor]) -> Layouts:
     return tuple([
-        (t.shape, t.stride(), (type(t), t.dtype, t.device, t.requires_grad, t.is_neg()))
+        (t.shape, t.stride(), (type(t), t.dtype, t.device, t.requires_grad, is_lazy(t)))
         for t in tensors
     ])  # fmt: skip
 

@@ -66,6 +66,7 @@ def test_a_kernel_writes_the_bits_that_torch_does(kind, backend):
         x = randn(7, 3, 2 * 192, dtype=dtype)[..., ::2] * 3
         x[0, 0], x[1, 0], x[2, 0, 5], x[3, 0, 70], x[4] = 0, 1.5, INF, -INF, x[4] * 1e-4
         x[5] = (x[5] * 2).round() / 4  # Ties.
+        x[6] *= x[6] > 0  # Zeros of both signs.
         kernel, plain = (
             accel.quantize_kv(x, format, backend=name, **options) for name in (backend, "reference")
         )
@@ -113,6 +114,12 @@ def test_int4_keeps_a_narrow_range_far_from_zero(backend):
     x = torch.linspace(1001.5, 1002.5, 32, device=DEVICE).view(1, 1, 1, 32)
     x = torch.cat([x, -x])
     assert (accel.quantize_kv(x, "int4", backend=backend).dequantize() - x).abs().max() < 0.09
+
+
+def test_a_shifted_cache_gives_an_fp64_result():
+    q, k, v = qkv(dim=32)
+    out = accel.attention(q, k, v := in_kind(v, "int4"), out_dtype=torch.float64, backend="sdpa")
+    assert_matches(out.float(), oracle.attention(q, k, v)[0])
 
 
 def test_int4_at_the_top_of_fp16_stays_finite(each):

@@ -118,10 +118,29 @@ def test_a_compiled_step_has_the_eager_bits():
         assert all(map(same_bits, cache, copies))
 
 
-def test_a_tracer_is_given_torchs_operations():
-    assert accel.explain(*qkv()).backend == "native"
-    graph, others = make_fx(lambda q, k, v: accel.attention(q, k, v))(*qkv()), qkv()
-    assert_matches(graph(*others), oracle.attention(*others)[0])
+@pytest.mark.parametrize("pre_dispatch", [False, True])
+def test_a_tracer_records_the_work(pre_dispatch):
+    def work(q, k, v):
+        return accel.scaled_matmul(accel.attention(q, k, v), accel.quantize_mx(k[0, 0], "mxfp8"))
+
+    others = qkv(dim=32)
+    expected = work(*others)
+    assert_matches(make_fx(work, pre_dispatch=pre_dispatch)(*qkv(dim=32))(*others), expected)
+
+
+def test_tensors_with_no_memory_never_reach_a_kernel():
+    (q, k, v), w = qkv(keys=32, dim=32), accel.quantize_mx(randn(3, 32), "mxfp4")
+    for call in (
+        lambda x: accel.attention(q, k, v, bias=x[0, 0, 0]),
+        lambda x: accel.scaled_matmul(x, w),
+    ):
+        expected = call(torch.zeros_like(q))
+        assert_matches(call(torch._efficientzerotensor(q.shape)) + 0, expected)
+
+
+def test_a_huge_query_meets_tiny_quantised_keys():
+    q, k, v = qkv(dim=128)
+    NATIVE.check(q * 1e37, in_kind(k * 1e-36, "int8"), v, scale=0.01)
 
 
 def test_a_growing_cache_is_planned_once(monkeypatch, forgetful):

@@ -65,6 +65,7 @@ def loads_without_a_compiler():
     [
         ("PATH", "", r"no C\+\+ compiler was found"),
         ("CXX", "absent-compiler -O2", "CXX names absent-compiler"),
+        ("CXX", 'g++ "', "CXX: No closing quotation"),
         ("CXX", "{failing}", "could not build.*error: out of luck"),
         ("CXX", "{garbling}", "could not be built or loaded"),
         ("ACCEL_CACHE_DIR", "{failing}/cache", "cannot be written.*ACCEL_CACHE_DIR"),
@@ -136,6 +137,34 @@ def test_a_killed_build_leaves_nothing_in_the_way(cache, tmp_path):
     assert not loads_without_a_compiler()
     MATMUL.load()
     assert loads_without_a_compiler()
+
+
+def test_a_freed_storage_is_refused():
+    q, k, v = qkv()
+    accel.attention(q, k, v)
+    k.untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError, match="freed"):
+        accel.attention(q, k, v)
+
+
+def test_missing_sources_are_a_reason(cache, monkeypatch, tmp_path):
+    monkeypatch.setattr(library, "FOLDER", tmp_path)
+    assert "matmul.cpp" in MATMUL.why_unbuildable()[0]
+    assert not loads_without_a_compiler()
+
+
+def test_a_child_that_is_forked_during_a_build_does_not_wait_for_it(cache, tmp_path):
+    code = """
+        import os, signal, threading, time
+        from accel.kernels.native.library import MATMUL
+        threading.Thread(target=MATMUL.load).start()
+        time.sleep(0.3)
+        if os.fork() == 0:
+            signal.alarm(60)
+            os._exit(MATMUL.load() is None)
+        print(os.wait()[1])
+    """
+    assert python(code).stdout == "0\n"
 
 
 def test_the_command_builds_ahead(cache, capsys, monkeypatch):
