@@ -8,12 +8,15 @@ import torch
 import accel
 from accel._samples.caches import CACHES
 from accel._samples.workload import Workload
+from .model import read_shape
 
 _DTYPES = {
     "bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32,
     "bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32,
 }  # fmt: skip
-_MODEL_FLAGS = ("heads", "kv_heads", "head_dim", "dtype", "queries", "page_size", "cache", "mla")
+_MODEL_FLAGS = (
+    "model", "heads", "kv_heads", "head_dim", "dtype", "queries", "page_size", "cache", "mla",
+)  # fmt: skip
 
 
 def positive(text: str) -> int:
@@ -24,6 +27,8 @@ def positive(text: str) -> int:
 
 def add_model(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("the model's shape")
+    from_config = "a Hugging Face model, whose config gives the defaults of the flags below"
+    group.add_argument("--model", metavar="NAME_OR_FOLDER", help=from_config)
     group.add_argument("--heads", type=positive, help="query heads (default: 32)")
     group.add_argument("--kv-heads", type=positive, help="default: 8, or --heads if that is given")
     group.add_argument("--head-dim", type=positive, help="default: 128")
@@ -48,6 +53,11 @@ def has_model(arguments: argparse.Namespace) -> bool:
 
 
 def workload(arguments: argparse.Namespace, lens: tuple[int, ...]) -> Workload:
+    if arguments.model is not None:
+        given = {name: value for name, value in vars(arguments).items() if value is not None}
+        arguments = argparse.Namespace(**vars(arguments) | read_shape(arguments.model) | given)
+        if arguments.dtype not in (None, *_DTYPES):
+            raise ValueError(f"--model: its dtype is {arguments.dtype}; give --dtype")
     heads, kv_heads = arguments.heads or 32, arguments.kv_heads or arguments.heads or 8
     if heads % kv_heads:
         raise ValueError(f"--heads: expected a multiple of --kv-heads {kv_heads}, got {heads}")

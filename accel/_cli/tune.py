@@ -17,9 +17,10 @@ from accel._platform.device import Device, describe
 from accel._tuning import table
 from accel._tuning.config import Config
 from accel._tuning.kernels import format_key
-from accel._tuning.lookup import user_table
+from accel._tuning.lookup import find_row, user_table
 from accel._tuning.table import Row
 from accel.op_builder.common import triton_support
+from accel.op_builder.common.tuning import FINAL_REPEATS, Tuner
 from accel.op_builder.registry import OP_BUILDERS, find_plugin
 from . import flags, pool
 
@@ -46,10 +47,22 @@ def _saved_rows(path: Path, device: Device) -> list[Row]:
 
 
 def _save(path: Path, device: Device, row: Row) -> None:
-    # Read the table again, in case another process has added rows.
-    others = [old for old in _saved_rows(path, device) if (old.op, old.key) != (row.op, row.key)]
-    # The first row that covers a call wins, so broader rows go last.
-    table.write(path, sorted([*others, row], key=lambda row: -len(row.key)))
+    def with_the_row() -> list[Row]:
+        others = [x for x in _saved_rows(path, device) if (x.op, x.key) != (row.op, row.key)]
+        # The first row that covers a call wins, so broader rows go last.
+        return sorted([*others, row], key=lambda row: -len(row.key))
+
+    table.update(path, with_the_row)
+
+
+def _against_current(tuner: Tuner, best: Config, current: Config) -> tuple[Config, str]:
+    """The setting to save, which is never slower than the one in use, and a note of the gain."""
+    before, after = (tuner.microseconds(config, FINAL_REPEATS) for config in (current, best))
+    if before is None or after is None:
+        return best, "the setting in use could not be timed"
+    if before < after or best == current:
+        return current, "the setting in use is kept"
+    return best, f"{before / after:.2f}x as fast as the setting in use"
 
 
 def _compiled(compiles: Compiles, deadline: float, progress: tqdm[NoReturn]) -> Iterator[Config]:
@@ -90,13 +103,15 @@ def run(arguments: argparse.Namespace) -> int:
                 for (op, key, _, start), pending in zip(tasks, compiles, strict=True):
                     tuner = start(device, torch_device)
                     best = tuner.best(_compiled(pending, deadline, progress), deadline)
+                    outcome = "no setting was usable"
+                    if best is not None:
+                        best, gain = _against_current(tuner, best, find_row(device, op, key).config)
+                        _save(path, device, Row(op, key, best, (device.name, triton.__version__)))
+                        saved, outcome = saved + 1, f"{best}; {gain}"
                     for config in tuner.wrong:
                         progress.write(f"{config} gave a wrong result", file=sys.stderr)
                     del tuner  # Free its tensors before the next tuner allocates.
-                    if best is not None:
-                        _save(path, device, Row(op, key, best, (device.name, triton.__version__)))
-                        saved += 1
-                    progress.write(f"{op}, {format_key(key)}: {best or 'no setting was usable'}")
+                    progress.write(f"{op}, {format_key(key)}: {outcome}")
         except (TimeoutError, concurrent.futures.TimeoutError):
             print(f"Stopped at the budget of {arguments.budget} s.")
         except concurrent.futures.BrokenExecutor:
@@ -108,4 +123,6 @@ def run(arguments: argparse.Namespace) -> int:
         except KeyboardInterrupt:
             status = 130
     print(f"Saved {saved} of {len(tasks)} rows to {path}")
+    if saved:
+        print("To help others with this card, contribute that file to accel/_tuning/tables/.")
     return status or int(saved == 0)

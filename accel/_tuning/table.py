@@ -1,13 +1,13 @@
 """The tuning table's file format: reading it strictly, and writing it atomically."""
 
+import contextlib
 import json
 import os
 import tempfile
-import uuid
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from accel._platform.vendors import find_vendor
 from .config import WHOLE_HEAD, Config
@@ -66,24 +66,56 @@ def read(path: Path, vendor: str, source: str) -> list[Row]:
 
 
 def write(path: Path, rows: Collection[Row]) -> None:
-    """Writes one row per line, atomically: a reader sees the whole old file or the whole new."""
-    lines = ",\n".join("    " + json.dumps(_as_json(row)) for row in rows)
+    update(path, lambda: rows)
+
+
+def update(path: Path, new_rows: Callable[[], Collection[Row]]) -> None:
+    """Writes one row per line, atomically: a reader sees the whole old file or the whole new.
+
+    No other process writes between the call of `new_rows`, which may read the table, and the end.
+    """
+    path = path.resolve()  # A link stays a link.
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
-    try:
-        with draft.open("w", encoding="utf-8") as file:
+    draft = path.with_name(f".{path.name}.draft")
+    with _locked(draft) as file:
+        try:
+            lines = ",\n".join("    " + json.dumps(_as_json(row)) for row in new_rows())
+            file.truncate(0)  # A writer that was killed may have left its draft.
             file.write(f'{{\n  "version": {VERSION},\n  "rows": [\n{lines}\n  ]\n}}\n')
             file.flush()
             os.fsync(file.fileno())
+        except BaseException:
+            draft.unlink()
+            raise
         draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def _locked(draft: Path) -> Iterator[TextIO]:
+    """The draft is its own lock, so no lock file is left behind."""
+    import fcntl  # Windows lacks it, and only reads tables.
+
+    while True:
+        with draft.open("a", encoding="utf-8") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            # The previous holder renames the file that this process was waiting for.
+            if _is_at(file, draft):
+                yield file
+                return
+
+
+def _is_at(file: TextIO, path: Path) -> bool:
+    try:
+        return os.path.samestat(os.fstat(file.fileno()), path.stat())
+    except FileNotFoundError:
+        return False
 
 
 def check_writable(path: Path) -> None:
+    folder = path.resolve().parent
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=path.parent).close()
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
         raise OSError(f"cannot write {path} ({error.strerror}); set ACCEL_TUNING_DIR") from None
 

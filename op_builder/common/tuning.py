@@ -12,6 +12,7 @@ from accel._platform.vendors import find_vendor
 from accel._tuning.config import Config
 from accel._tuning.kernels import honoured
 
+FINAL_REPEATS = 9
 _FINALISTS = 4
 
 
@@ -49,5 +50,5 @@ class Tuner(abc.ABC):
                 times[config] = microseconds
         # The leaders are often within the noise of a short timing, so time them again.
         finalists = sorted(times, key=times.__getitem__)[:_FINALISTS]
-        final = {config: us for config in finalists if (us := self.microseconds(config, 9))}
+        final = {x: us for x in finalists if (us := self.microseconds(x, FINAL_REPEATS))}
         return min(final, key=final.__getitem__, default=None)

@@ -1,6 +1,8 @@
 """`accel tune`, with real kernels on tiny caches and a clock that the test controls."""
 
 import contextlib
+import itertools
+import re
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from types import SimpleNamespace
@@ -12,6 +14,7 @@ from accel._cli import main, tune
 from accel._platform.device import TARGETS
 from accel._tuning import table
 from accel._tuning.config import Config
+from accel._tuning.kernels import TUNED_KERNELS
 from accel._tuning.lookup import find_row, user_table
 from accel.op_builder.common import tuning
 from accel.op_builder.flash_attn import tune as flash_tune
@@ -142,3 +145,28 @@ def test_each_flash_kernel_gets_its_fastest_right_setting(bench, monkeypatch, ca
     assert {row.op: row.config for row in saved()} == dict.fromkeys(flash_tune.KERNELS, FAST)
     assert capsys.readouterr().err.count("gave a wrong result") == len(saved()) == 5
     assert main([*ARGUMENTS, "flash_attn", "--page-size", "16"]) == 2
+
+
+def test_the_gain_is_shown_and_a_faster_setting_in_use_is_kept(bench, monkeypatch, capsys):
+    assert main(ARGUMENTS) == 0
+    assert re.search(r"10\d\.00x as fast.*contribute", capsys.readouterr().out, re.DOTALL)
+    in_use = replace(saved()[0], config=replace(FAST, programs_per_unit=3))
+    monkeypatch.setattr(tune, "find_row", lambda *_: in_use)
+    monkeypatch.setattr(splitk_tune, "candidates", lambda *_: [SLOW])
+    assert main(ARGUMENTS) == 0
+    assert {row.config for row in saved()} == {in_use.config}
+
+
+def test_runs_that_share_a_linked_table_keep_every_row(tmp_path):
+    link, target = tmp_path / "link.json", tmp_path / "elsewhere" / "table.json"
+    table.write(target, [])
+    link.symlink_to(target)
+    target.with_name(".table.json.draft").write_text("A killed run's draft. " * 999)
+    fields = TUNED_KERNELS["splitk_attn"].fields
+    keys = [tuple(zip(fields, x, strict=True)) for x in itertools.product(*fields.values())][:40]
+    with ThreadPoolExecutor(4) as pool:
+        rows = [table.Row("splitk_attn", key, FAST, None) for key in keys]
+        list(pool.map(lambda row: tune._save(link, CARD, row), rows))
+    assert set(table.read(target, "cuda", "")) == set(rows)
+    assert link.is_symlink()
+    assert list(target.parent.iterdir()) == [target]
