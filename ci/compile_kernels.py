@@ -1,6 +1,7 @@
 """Cross-compiles every builder's kernels, each with the tuning-table row for its target GPU.
 
-Fails on an error, on shared memory over the card's limit, and on register spills.
+Fails on an error, on shared memory over the card's limit, on register spills, on a missing fence
+and on occupancy that a row caps.
 """
 
 from __future__ import annotations

@@ -12,6 +12,7 @@ import triton
 from accel._platform.device import Device
 from accel.kernels.runtime.failures import root_cause
 from accel.op_builder.common.hooks import Job
+from ci import fences
 
 
 class Usage(NamedTuple):
@@ -36,7 +37,8 @@ def measure(job: Job, device: Device) -> Usage:
         binary = job.compile(device)
     except Exception as error:
         return Usage(fault=root_cause(error))
-    return Usage(binary.metadata.shared, *_registers(binary, device))
+    fault = fences.missing(device.arch, binary.asm) or _capped_occupancy(binary, device)
+    return Usage(binary.metadata.shared, *_registers(binary, device), fault)
 
 
 def _number(pattern: str, text: str) -> int:
@@ -44,6 +46,18 @@ def _number(pattern: str, text: str) -> int:
     if found is None:
         raise ValueError(f"the compiler's output has no {pattern}")
     return int(found[1])
+
+
+def _capped_occupancy(binary: Any, device: Device) -> str | None:
+    """From Triton 3.6, `waves_per_eu` is also a maximum, kept by reserving unused registers."""
+    if device.vendor != "rocm":
+        return None
+    assembly = binary.asm["amdgcn"]
+    used, reserved = (
+        _number(r"\.vgpr_count:", assembly),
+        _number("NumVGPRsForWavesPerEU:", assembly),
+    )
+    return f"reserves {reserved} registers for the {used} that it uses" if reserved > used else None
 
 
 def _registers(binary: Any, device: Device) -> tuple[int | None, int | None]:

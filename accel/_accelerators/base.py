@@ -120,6 +120,8 @@ class Accelerator:
         return self._torch_attr("current_stream")(self._index_or_own(device_index))
 
     def default_stream(self, device_index: Index = None) -> Any:
+        if not self._vendor.has_default_stream:  # DeepSpeed answers the same on an XPU.
+            return self.current_stream(device_index)
         return self._torch_attr("default_stream")(self._index_or_own(device_index))
 
     # Graphs

@@ -35,13 +35,17 @@ class Amd(Vendor):
         return arch, Chip(2 * units, 32, 64 << 10)
 
     def capabilities(self, arch: str) -> Capabilities:
-        matrix: Options = (("matrix_instr_nonkdim", 16),) * arch.startswith("gfx9")
+        is_cdna = arch.startswith("gfx9")
+        matrix: Options = (("matrix_instr_nonkdim", 16),) * is_cdna
         matrix += (("kpack", 2),) * (arch in ("gfx90a", "gfx942"))
         has_ocp_fp8 = arch.startswith(("gfx950", "gfx12"))
         return Capabilities(
             fp8="e4m3fnuz" if arch == "gfx942" else "e4m3fn" if has_ocp_fp8 else None,
             scaled_mma=("amdgcn", "v_mfma_scale_f32") if arch == "gfx950" else None,
-            likely_options=tuple((("waves_per_eu", waves), *matrix) for waves in (1, 2)),
+            await_stores="s_waitcnt vmcnt(0)" if is_cdna else None,
+            acquires_by_barrier=not is_cdna,
+            # From Triton 3.6, waves_per_eu is a maximum too, so the likeliest row leaves it free.
+            likely_options=(matrix, (("waves_per_eu", 2), *matrix)),
         )
 
     def triton_target(self, arch: str) -> tuple[str, str]:

@@ -13,6 +13,7 @@ _IDS = {
     "arc": range(0x5690, 0x56C3),
 }
 _NAMES = {"pvc": r"GPU Max", "bmg": r"Arc.* B\d", "arc": r"Arc.* A\d"}
+_GRF_MODES = {"small": "128", "large": "256"}  # Their names before Triton 3.6, and from it on.
 
 
 class Intel(Vendor):
@@ -21,6 +22,7 @@ class Intel(Vendor):
     visibility_variable = "ZE_AFFINITY_MASK"
     graph_class = "XPUGraph"
     has_ipex = True
+    has_default_stream = False
     targets: Mapping[str, Chip] = {
         "pvc": Chip(64, 32, 128 << 10),
         "bmg": Chip(20, 32, 128 << 10),
@@ -42,3 +44,7 @@ class Intel(Vendor):
 
     def capabilities(self, arch: str) -> Capabilities:
         return Capabilities(likely_options=((("grf_mode", "auto"),), (("grf_mode", "default"),)))
+
+    def spelt_for(self, triton: tuple[int, ...], value: Any) -> Any:
+        names = _GRF_MODES if triton >= (3, 6) else {new: old for old, new in _GRF_MODES.items()}
+        return names.get(value, value)

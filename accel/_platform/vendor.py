@@ -32,6 +32,10 @@ class Capabilities(NamedTuple):
     """Whether the matrix units are known to keep subnormal fp16 operands."""
     scaled_mma: tuple[str, str] | None = None
     """The block-scaled MMA instruction, if any: (compiler stage, regex to find in its output)."""
+    await_stores: str | None = None
+    """The instruction that waits for a warp's stores, where a barrier does not."""
+    acquires_by_barrier: bool = False
+    """Whether warps have caches of their own, which a barrier after an atomic must invalidate."""
     likely_options: tuple[Options, ...] = ((),)
     """The sets of options that the tuner tries, the likeliest first."""
 
@@ -46,6 +50,7 @@ class Vendor:
     visibility_variable: str | None = None
     graph_class: str | None = None
     has_ipex = False
+    has_default_stream = True
     always_has_bf16 = True
     """If True, bf16 support is known without probing the card, which would start its runtime."""
     targets: Mapping[str, Chip] = {}
@@ -65,6 +70,10 @@ class Vendor:
 
     def capabilities(self, arch: str) -> Capabilities:
         return Capabilities()
+
+    def spelt_for(self, triton: tuple[int, ...], value: Any) -> Any:
+        """The value of a row's compiler option, as this release of Triton spells it."""
+        return value
 
     def canonical_arch(self, typed: str) -> str:
         """The key of `targets` that a user's lower-case spelling stands for."""

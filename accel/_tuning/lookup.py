@@ -1,4 +1,4 @@
-"""Finds a call's row: in the user's table, then by device, by architecture and by vendor."""
+"""Finds a call's row: in the user's table, then among measured rows, then among estimates."""
 
 import functools
 import re
@@ -69,8 +69,10 @@ def _honoured(row: Row, vendor: str) -> Row:
 
 @functools.cache
 def _shipped_rows(device: Device) -> list[Row]:
+    siblings = sorted(path.name for path in SHIPPED.glob(f"{device.arch}-*.json"))
     levels = {
         file_name(device): "device",
+        **{name: "sibling's" for name in siblings if name != file_name(device)},
         f"{device.arch}.json": "architecture",
         f"{device.vendor}.json": "vendor",
     }

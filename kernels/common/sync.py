@@ -5,10 +5,15 @@ import triton.language as tl
 
 
 @triton.jit
-def arrives_last(arrivals: tl.tensor, count: tl.tensor) -> tl.tensor:
+def arrives_last(arrivals: tl.tensor, count: tl.tensor, C: tl.constexpr) -> tl.tensor:
     """Publishes this program's stores. True for the last of `count` callers, which sees all."""
+    if C.await_stores is not None:
+        WAIT: tl.constexpr = C.await_stores
+        tl.inline_asm_elementwise(WAIT, "=s,~{memory}", [], tl.int32, is_pure=False, pack=1)
     tl.debug_barrier()
     is_last = tl.atomic_add(arrivals, 1, sem="acq_rel", scope="gpu") == count - 1
+    if C.acquires_by_barrier:
+        tl.debug_barrier()
     tl.store(arrivals, 0, is_last)  # Reset the counter for the next launch.
     return is_last
 

@@ -48,6 +48,8 @@ class MatmulVariant:
     weights_first: bool = False
     """Whether to compute w @ x.T, for GPUs that take only the first operand from registers."""
     overlap_launch: bool = False
+    await_stores: str | None = None
+    acquires_by_barrier: bool = False
 
 
 @triton.jit
@@ -125,7 +127,7 @@ def scaled_matmul(ptr: MatmulPointers, size: MatmulSizes, C: tl.constexpr) -> No
         within = tl.arange(0, C.block_m)[:, None] * C.block_n + tl.arange(0, C.block_n)[None, :]
         partials, live = ptr.partials + tile * size.splits * AREA + within, (m < size.m)[:, None]
         tl.store(partials + split * AREA, result, live)
-        if arrives_last(ptr.arrivals + tile, size.splits):
+        if arrives_last(ptr.arrivals + tile, size.splits, C):
             # Sum in a fixed order, so the result does not depend on which split arrives last.
             merged = tl.full([C.block_m, C.block_n], 0.0, tl.float32)
             for other in tl.range(size.splits, loop_unroll_factor=4):

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from accel._calls.matmul import MatmulCall, MatmulSpec, matmul_tensors
 from accel._platform import env
-from accel._platform.device import Device
+from accel._platform.device import Device, capabilities
 from accel._quant.formats import E8M0, FORMATS, MX_FORMATS, Encoding
 from accel._tuning.config import Config
 from ..quant import storage
@@ -70,6 +70,8 @@ class Matmul:
             dot_scaled=is_raw,
             weights_first=config.has("weights_first") and not is_raw,
             overlap_launch=config.has("launch_pdl"),
+            await_stores=capabilities(device).await_stores,
+            acquires_by_barrier=capabilities(device).acquires_by_barrier,
         )  # fmt: skip
         pointers = MatmulPointers(
             x=x_pointer,

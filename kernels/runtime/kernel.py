@@ -44,7 +44,8 @@ _ELEMENT_TYPES = {
 }
 
 # Before 3.6, Triton has one scratch allocator per process, which belongs to the user.
-CAN_LEND_SCRATCH = tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 6)
+TRITON_VERSION = tuple(map(int, triton.__version__.split(".")[:2]))
+CAN_LEND_SCRATCH = TRITON_VERSION >= (3, 6)
 
 Launch = Callable[..., None]
 """A launch takes a stream of the current device, the kernel's tensors (None if absent), and any

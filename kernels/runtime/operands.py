@@ -9,7 +9,7 @@ from accel._platform.device import Device
 from accel._platform.vendor import Options
 from accel._platform.vendors import find_vendor
 from accel._tuning.config import Config
-from .kernel import Constant, Pointer
+from .kernel import TRITON_VERSION, Constant, Pointer
 from .layout import Layout, axis_strides
 
 Layouts = Mapping[str, Layout]
@@ -47,7 +47,8 @@ def operands_of(
 
 def compiler_options(config: Config, device: Device, *, awaits_grid: bool = False) -> Options:
     """Only a kernel that calls `await_grid` may be launched while the previous one still runs."""
-    known = find_vendor(device.vendor).compiler_options
-    own = [option for option in config.options if option[0] in known]
+    vendor = find_vendor(device.vendor)
+    known = [(name, value) for name, value in config.options if name in vendor.compiler_options]
+    own = [(name, vendor.spelt_for(TRITON_VERSION, value)) for name, value in known]
     own += [("launch_pdl", True)] * awaits_grid
     return ("num_warps", config.num_warps), ("num_stages", config.num_stages), *own

@@ -38,3 +38,5 @@ class SplitKVariant(Tiles):
     """Partial results per group of the merge tree. At least 4, so that the tree fits its slots."""
     overlap_launch: bool
     prefetch: bool
+    await_stores: str | None
+    acquires_by_barrier: bool

@@ -207,4 +207,6 @@ def _variant(
         fan_in=max(4, merge_width),
         overlap_launch=config.has("launch_pdl"),
         prefetch=config.has("prefetch") and one_tile and is_aligned and not has_splits,
+        await_stores=capabilities(device).await_stores,
+        acquires_by_barrier=capabilities(device).acquires_by_barrier,
     )

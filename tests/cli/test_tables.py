@@ -67,6 +67,8 @@ def test_the_users_row_comes_first_and_the_rest_fall_through(path):
         "measured on Test card with Triton 3.6.0"
     )
     other = find_row(CARD, OP, (*SHAPE[:3], ("paged", True)))
+    assert other.source == "sibling's table sm90-nvidia-h100-80gb-hbm3.json"
+    other = find_row(CARD, OP, (SHAPE[0], ("head_dim", 512), ("rows", 64), SHAPE[3]))
     assert (other.source, other.measured) == ("architecture table sm90.json", None)
     assert "test-card" in [device.name for device in tuned_devices(TARGETS["sm90"])]
 

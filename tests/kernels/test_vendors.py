@@ -1,0 +1,40 @@
+"""What the kernels need from each vendor's compiler, checked with no GPU."""
+
+from dataclasses import replace
+
+import pytest
+
+from accel._platform.device import TARGETS
+from accel._platform.vendors import GPU_VENDORS
+from accel._tuning.lookup import shipped_row
+from ci import fences
+
+GOOD = {
+    "gfx942": "global_store vmcnt(0) s_barrier global_atomic_add buffer_inv s_barrier global_load",
+    "gfx1100": "global_store vscnt null, 0x0 s_barrier global_atomic_add gl1_inv s_barrier gl0_inv",
+    "sm80": "st.global bar.sync atom.global.acq_rel bar.sync ld.global",
+}
+
+
+@pytest.mark.parametrize(
+    ("arch", "fence"), [("gfx942", "vmcnt(0)"), ("gfx1100", "gl0_inv"), ("sm80", "bar.sync")]
+)
+def test_a_missing_fence_is_noticed(arch, fence):
+    def missing(text):
+        return fences.missing(arch, dict.fromkeys(("amdgcn", "ptx"), text))
+
+    assert missing(GOOD[arch]) is None
+    assert missing(GOOD[arch].replace(fence, "", 1))
+
+
+@pytest.mark.parametrize(("triton", "spelt"), [((3, 5), "large"), ((3, 6), "256")])
+def test_a_rows_grf_mode_suits_any_triton(triton, spelt):
+    values = [GPU_VENDORS["xpu"].spelt_for(triton, x) for x in ("large", "256", "auto")]
+    assert values == [spelt, spelt, "auto"]
+
+
+@pytest.mark.parametrize("card", ["NVIDIA H200", "NVIDIA GH200 480GB"])
+def test_a_card_takes_its_architectures_measured_rows_before_an_estimate(card):
+    key = ("cache", "4-bit"), ("head_dim", 128), ("rows", 16), ("paged", False)
+    row = shipped_row(replace(TARGETS["sm90"], name=card), "splitk_attn", key)
+    assert "H100" in row.measured[0]
