@@ -4,6 +4,13 @@
 namespace accel {
 namespace {
 
+// A larger query is shrunk, or its product with unscaled codes could overflow.
+constexpr float kHuge = 0x1p64f;
+
+bool is_huge(const float* x, Index count) {
+  return std::any_of(x, x + count, [](float value) { return std::abs(value) > kHuge; });
+}
+
 // The softmax states and accumulators of some rows.
 struct States {
   Buffer<Softmax> softmax;
@@ -110,11 +117,7 @@ class Attend {
         row.slope = read_float(slopes.type, slopes.at(item.sequence.number, row.head));
       }
       read_floats(c.q.type, plan_.address(c.q, item, row), c.q.stride[3], k.dim, head_.data());
-      // A huge query's product with unscaled codes would overflow before the keys' scale is
-      // applied.
-      const auto is_huge = [](float x) { return std::abs(x) > 0x1p64f; };
-      const float shrink =
-          k.defers_scale && std::any_of(&head_[0], &head_[k.dim], is_huge) ? 0x1p-64f : 1;
+      const float shrink = k.defers_scale && is_huge(head_.data(), k.dim) ? 1 / kHuge : 1;
       row.unit /= shrink;
       for (Index i = 0; i < k.dim; i++) q_[r * k.width + k.position[i]] = head_[i] * shrink;
     }
