@@ -69,10 +69,10 @@ def _honoured(row: Row, vendor: str) -> Row:
 
 @functools.cache
 def _shipped_rows(device: Device) -> list[Row]:
-    siblings = sorted(path.name for path in SHIPPED.glob(f"{device.arch}-*.json"))
+    measured = sorted(path.name for path in SHIPPED.glob(f"{device.arch}-*.json"))
     levels = {
-        file_name(device): "device",
-        **{name: "sibling's" for name in siblings if name != file_name(device)},
+        **{name: "device" for name in measured if name == file_name(device)},
+        **{name: "sibling's" for name in measured if name != file_name(device)},
         f"{device.arch}.json": "architecture",
         f"{device.vendor}.json": "vendor",
     }
