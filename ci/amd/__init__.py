@@ -1,0 +1,1 @@
+"""Executes accel's AMD binaries without a GPU, in an interpreter of their instructions."""
