@@ -84,7 +84,8 @@ def _joined(high: Array, low: Array) -> Any:
 
 def _permute_bytes(high: Array, low: Array, selectors: Array) -> Any:
     """Selectors 0 to 7 pick a byte, 8 to 11 spread a half's sign, 12 gives 0 and the rest 255."""
-    source, result = _joined(high, low), np.zeros(1, np.uint64)
+    source = _joined(high, low)
+    result: Array = np.zeros(1, np.uint64)
     for shift in range(0, 32, 8):
         selector = (selectors >> shift & 255).astype(np.uint64)
         picked = source >> (selector & 7) * 8 & 255
@@ -171,7 +172,7 @@ UNIFORM: dict[str, Function] = {
     "mul": operator.mul,
     "mul_lo": operator.mul,
     "mul_hi": lambda a, b: a.astype(np.int64) * b >> 32,
-    **dict.fromkeys(("mad", "mad_legacy"), lambda a, b, c: a * b + c),
+    **dict.fromkeys(("mad", "mad_legacy", "mac", "madak", "madmk"), lambda a, b, c: a * b + c),
     **dict.fromkeys(("fma", "fmac", "fmaak", "fmamk"), fma),
     # `max` and `min` ignore a NaN, and `maximum` and `minimum` return it.
     "max": np.fmax,
@@ -217,7 +218,7 @@ MIXED: dict[str, tuple[str, Function]] = {
     "mad_i32_i24": ("b32 b32 b32 b32", lambda a, b, c: _i24(a) * _i24(b) + c),
     "mad_u32_u16": ("u32 u16 u16 u32", lambda a, b, c: a.astype(np.uint32) * b + c),
     "mad_i32_i16": ("i32 i16 i16 i32", lambda a, b, c: a.astype(np.int32) * b + c),
-    "dot2_f32_f16": ("f32 b32 b32 f32", _dot2_f16),
+    **dict.fromkeys(("dot2_f32_f16", "dot2acc_f32_f16"), ("f32 b32 b32 f32", _dot2_f16)),
     "ldexp_f32": ("f32 f32 i32", np.ldexp),
     "frexp_exp_i32_f32": ("i32 f32", lambda a: np.frexp(a)[1]),
     "pack_b32_f16": ("b32 f16 f16", _pack(_f16_bits)),

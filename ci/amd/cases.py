@@ -51,9 +51,9 @@ def _attention(workload: Workload, variation: Variation, *must_run: str) -> Case
     return Case(label, TOLERANCE[workload.dtype], error, must_run)
 
 
-def _in_forty_splits(call: AttentionCall) -> AttentionCall:
-    """Enough for a merge tree of two levels."""
-    return call._replace(num_splits=40)
+def _in_fifty_splits(call: AttentionCall) -> AttentionCall:
+    """More than one level of the merge tree can take."""
+    return call._replace(num_splits=50)
 
 
 def _difference_between_orders() -> float:
@@ -120,7 +120,7 @@ def every_case(device: Device) -> list[Case]:
     merging, prompts = (_SPLIT_K, ATOMIC), Workload((150, 210), 2, 1, queries=150)
     own = [
         SHORT,
-        _attention(Workload((5120,), 4, 1), _in_forty_splits, *merging),
+        _attention(Workload((50 * 256,), 4, 1, 64), _in_fifty_splits, *merging),
         Case("the same bits in two orders of waves", 0, _difference_between_orders, merging * 2),
         *(
             _attention(Workload((600,), 4, 1, cache=cache), as_given, *merging)

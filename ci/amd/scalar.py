@@ -192,10 +192,10 @@ def _operation(name: str, bits: int, is_signed: bool) -> Operation:
         "max": lambda scc, a, b: (max(a, b), int(a >= b)),
         "cselect": lambda scc, a, b: (a if scc else b, scc),
     }
-    if function := keep_scc.get(name):
-        return lambda scc, *x: (function(*x), scc)
-    if function := scc_if_not_zero.get(name):
-        return lambda scc, *x: (value := function(*x) & ones, int(value != 0))
+    if name in keep_scc:
+        return lambda scc, *x: (keep_scc[name](*x), scc)
+    if name in scc_if_not_zero:
+        return lambda scc, *x: (value := scc_if_not_zero[name](*x) & ones, int(value != 0))
     if found := re.fullmatch(r"lshl([1-4])_add", name):
         return lambda scc, a, b: with_overflow((a << int(found[1])) + b)
     if name not in others:

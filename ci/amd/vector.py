@@ -23,10 +23,11 @@ from .operands import (
     scalar_reader,
     writer,
 )
-from .wave import DWORD, Array, Step, Wave
+from .wave import DWORD, POISON, Array, Step, Wave
 
 # On CDNA, every other 16-bit instruction clears its register's high half.
 _KEEP_HIGH_HALF = ("fma_f16", "mad_u16", "mad_i16", "bitop3", "med3", "max3", "min3")
+_ACCUMULATING = ("mac", "fmac", "dot2acc_f32")  # The result is also the last operand.
 
 
 class _Routing:
@@ -77,12 +78,12 @@ def decode(instruction: Instruction, program: Program) -> Step:
     if operation == "cndmask":
         return _select(operands, routing, type)
     if operation == "div_scale" or re.fullmatch(r"mad(_co)?_[iu]64", operation):
-        return _with_unused_flag(operands, routing, operation, type)
+        return _with_flag(operands, routing, operation, type)
     if re.fullmatch(r"(add|sub)[bc]?(rev)?_co(_ci)?", operation):
         return _with_carry(operands, routing, operation)
 
     types, function = _function(instruction, name, program.wave_size)
-    accumulator = operands[:1] if operation == "fmac" else []
+    accumulator = operands[:1] if operation in _ACCUMULATING else []
     sources = routing.sources(operands[1:] + accumulator, types[1:])
     write, compute = (
         routing.result(types[0]),
@@ -115,7 +116,7 @@ def _function(instruction: Instruction, name: str, wave_size: int) -> tuple[list
 
 def _with_output_modifiers(instruction: Instruction, function: Function, type: str) -> Function:
     factor = instruction.take("mul", 1) / instruction.take("div", 1)
-    scaled = function if factor == 1 else lambda *x: function(*x) * factor
+    scaled: Function = function if factor == 1 else lambda *x: function(*x) * factor
     if not instruction.take("clamp"):
         return scaled
     if type.startswith("f"):
@@ -163,10 +164,8 @@ def _with_carry(operands: list[Operand], routing: _Routing, operation: str) -> S
     return step
 
 
-def _with_unused_flag(
-    operands: list[Operand], routing: _Routing, operation: str, type: str
-) -> Step:
-    """A 64-bit multiply-add, whose carry no kernel reads, or a division's scaling, done by 1."""
+def _with_flag(operands: list[Operand], routing: _Routing, operation: str, type: str) -> Step:
+    """A 64-bit multiply-add, or a division's scaling (here by 1). Its flag result is poisoned."""
     result_type = type if operation == "div_scale" else operation[-3:]
     a, b, c = routing.sources(operands[2:], [type, type, result_type])
     write, flag, dtype = routing.result(result_type), operands[1].register, DTYPES[result_type]
@@ -175,7 +174,7 @@ def _with_unused_flag(
         write(
             wave, a(wave) if operation == "div_scale" else a(wave).astype(dtype) * b(wave) + c(wave)
         )
-        wave.write_scalar(flag, 0)
+        wave.write_scalar(flag, POISON << 32 | POISON)
 
     return step
 
