@@ -93,6 +93,11 @@ def test_the_matrix_compiles_for_every_target():
     assert sorted(target for targets in full for target in targets) == sorted(TARGETS)
 
 
+def test_the_matrix_executes_every_amd_target():
+    commands = {command for lane in run_matrix.MATRIX["lanes"] for command in lane["commands"]}
+    assert {f"ci.amd {x}" for x in TARGETS if TARGETS[x].vendor == "rocm"} <= commands
+
+
 @pytest.mark.parametrize(("lanes", "status"), [([], 0), (["rocm"], 1)])
 def test_a_lane_that_cannot_run_never_passes(monkeypatch, capsys, lanes, status):
     def prepare(*_):
