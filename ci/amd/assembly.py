@@ -28,6 +28,8 @@ _SPECIAL = {
     "null": (NULL, 0), "src_scc": (SCC, 1),
 }  # fmt: skip
 _REGISTER = re.compile(r"(v|a|s|ttmp)(?:(\d+)(?:\.[lh])?|\[(\d+):(\d+)\])")
+# A branch too far for 16 bits adds a distance to the program counter, which here counts lines.
+_LONG_JUMP = re.compile(r"\((\.\w+)-(\.\w+)\)(&4294967295|>>32)")
 
 
 @dataclass(frozen=True)
@@ -106,6 +108,12 @@ def parse_program(assembly: str, arch: str) -> Program:
             labels[line[:-1]] = len(lines)
         elif line and not line.startswith("."):
             lines.append(line)
+
+    def half_of_distance(found: re.Match[str]) -> str:
+        distance = labels[found[1]] - labels[found[2]]
+        return hex(distance >> (32 if found[3] == ">>32" else 0) & 0xFFFFFFFF)
+
+    lines = [_LONG_JUMP.sub(half_of_distance, line) for line in lines]
     return Program(
         arch, 32 if descriptor.get("wavefront_size32") else 64, lines, labels, descriptor
     )

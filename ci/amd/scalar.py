@@ -44,6 +44,10 @@ def decode(instruction: Instruction, program: Program) -> Step:
         return _arrive
     if name == "endpgm":
         return _end
+    if name == "getpc_b64":
+        return lambda wave: wave.write_scalar(operands[0].register, wave.pc)
+    if name == "setpc_b64":
+        return lambda wave: setattr(wave, "pc", scalar_reader(operands[0])(wave))
     if name == "branch" or name.startswith("cbranch_"):
         return _branch(name, program.labels[operands[0].text], program.wave_size)
 
