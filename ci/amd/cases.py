@@ -70,6 +70,13 @@ def _code_error(dtype: torch.dtype) -> float:
     return float((out.double() - v[:, :1].double()).abs().max())
 
 
+def _every_code(dtype: torch.dtype, device: Device) -> Case:
+    # e5m2's subnormals are also fp16's, which gfx90a's matrix units flush to zero.
+    is_flushed = dtype == torch.float8_e5m2 and device.arch == "gfx90a"
+    tolerance = 0.75 * torch.finfo(dtype).tiny if is_flushed else 0  # The largest subnormal.
+    return Case(f"every code of {dtype}", tolerance, partial(_code_error, dtype), (_SPLIT_K,))
+
+
 def _merge_gradient_error() -> float:
     parts = torch.randn(3, 2, 5, 4, 64), torch.randn(3, 2, 4, 5)
     weights = [torch.randn_like(x[0]) for x in parts]
@@ -126,7 +133,7 @@ def every_case(device: Device) -> list[Case]:
             _attention(Workload((600,), 4, 1, cache=cache), as_given, *merging)
             for cache in ("fp8", "int8", "int4_g4", "mxfp4")
         ),
-        *(Case(f"every code of {x}", 0, partial(_code_error, x), (_SPLIT_K,)) for x in FP8_FORMATS),
+        *(_every_code(x, device) for x in FP8_FORMATS),
         _attention(prompts, as_given, _FORWARD),
         _attention(replace(prompts, page_size=16), as_given, _FORWARD),
         _attention(replace(prompts, page_size=16, cache="fp8"), as_given, _FORWARD),

@@ -18,6 +18,7 @@ _KERNARG_ADDRESS = 1 << 12
 _HIDDEN_ARGUMENT_BYTES = 256
 _RESIDENT_WORKGROUPS = 8
 _MOST_STEPS = 5_000_000  # Between two barriers. A wave that takes more is stuck.
+_ZERO_SYSTEM_SGPRS = ("workgroup_id_y", "workgroup_id_z", "private_segment_wavefront_offset")
 
 # These only order, time or hint, or keep caches coherent. None of that is modelled. gfx12's barrier
 # has two halves, and a wave arrives at the second.
@@ -99,7 +100,10 @@ def _user_sgprs(launch: Launch, program: Program) -> dict[int, int]:
     first = 4 * asked("private_segment_buffer") + 2 * (asked("dispatch_ptr") + asked("queue_ptr"))
     preloaded = np.frombuffer(launch.arguments, np.uint32)[: asked("kernarg_preload_length")]
     after = first + 2 * (1 + asked("dispatch_id") + asked("flat_scratch_init"))
-    return {first: _KERNARG_ADDRESS, first + 1: 0, **dict(enumerate(preloaded.tolist(), after))}
+    sgprs = {first: _KERNARG_ADDRESS, first + 1: 0, **dict(enumerate(preloaded.tolist(), after))}
+    if asked("private_segment_buffer"):
+        sgprs |= enumerate((0, 0, program.scratch_bytes, memory.ADD_TID))
+    return sgprs
 
 
 def _start_workgroup(
@@ -115,7 +119,8 @@ def _start_workgroup(
         ):  # The workgroup's x, its y and z, and the wave's index.
             ids = {TTMP + 9: workgroup, TTMP + 7: 0, TTMP + 8: index << 25}
         else:
-            ids = dict(enumerate((workgroup, 0, 0), program.descriptor["user_sgpr_count"]))
+            zeros = sum(program.descriptor.get(f"system_sgpr_{x}", 0) for x in _ZERO_SYSTEM_SGPRS)
+            ids = dict(enumerate([workgroup] + [0] * zeros, program.descriptor["user_sgpr_count"]))
         for number, value in (_user_sgprs(launch, program) | ids).items():
             wave.sgprs[number] = value
         waves.append(wave)

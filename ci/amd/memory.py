@@ -13,6 +13,9 @@ from .operands import HIGH_HALF, Reader, dword_reader, reader, scalar_reader, wr
 from .scalar import signed
 from .wave import DWORD, Array, Memory, Step, Wave
 
+ADD_TID = 1 << 23
+"""In a buffer resource's last dword: each lane has its own part. gfx90a spills to such a buffer."""
+
 _CACHE_POLICIES = ("sc0", "sc1", "nt", "glc", "slc", "dlc", "th", "scope")
 _MNEMONIC = re.compile(
     r"(?P<space>global|flat|buffer|scratch|ds)_(?P<verb>load|read|store|write)"
@@ -99,15 +102,19 @@ def _locator(
     if space in ("global", "flat"):
         return lambda wave: _Access(wave.memory, read(wave) + (base(wave) + offset), wave.active)
 
-    resource = instruction.operands[-2].register.first if space == "buffer" else None
+    private = np.arange(program.wave_size) * program.scratch_bytes
+    if space == "scratch":
+        return lambda wave: _Access(
+            wave.scratch, private + read(wave) + base(wave) + offset, wave.active
+        )
+    resource = instruction.operands[-2].register.first
     instruction.take("offen")
-    if resource is None:
-        starts = np.arange(program.wave_size) * program.scratch_bytes + offset
-        return lambda wave: _Access(wave.scratch, starts + read(wave) + base(wave), wave.active)
 
     def in_buffer(wave: Wave) -> _Access:
-        low, high, size = wave.sgprs[resource : resource + 3]
+        low, high, size, flags = wave.sgprs[resource : resource + 4]
         start, offsets = (low | (high & 0xFFFF) << 32) + base(wave), read(wave) + offset
+        if flags & ADD_TID:  # `start` counts the bytes of all lanes.
+            return _Access(wave.scratch, private + start // wave.size + offsets, wave.active)
         # Triton masks a lane by sending it out of range, where a load gives 0 and a store is lost.
         return _Access(wave.memory, start + offsets, wave.active & (offsets < size))
 
