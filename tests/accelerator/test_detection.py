@@ -58,9 +58,15 @@ def test_each_card(install, card):
     assert {key: getattr(facts, key) for key in card["expected"]} == card["expected"]
     row = find_row(facts, "splitk_attn", SHAPE)
     assert row.source.startswith(card["table"])
-    assert (row.measured is not None) == (card["table"] == "device")
+    assert (row.measured is not None) == (card["table"] in ("device", "sibling"))
     if name != "cuda" or card["table"] == "vendor":
         assert not {"launch_pdl", "prefetch"} & set(dict(row.config.options))
+
+
+def test_an_xpus_default_stream_is_its_current_one(install, monkeypatch):
+    install(first("xpu"))
+    monkeypatch.setattr(torch.xpu, "current_stream", lambda _: "the current stream")
+    assert accel.get_accelerator().default_stream() == "the current stream"
 
 
 def test_cuda_comes_before_xpu_and_either_can_be_named(install, monkeypatch):
