@@ -67,7 +67,7 @@ CASES = [
     ({"softcap": 1e39}, ValueError, "softcap: expected a positive number or None, got 1e+39"),
     ({"dropout_p": 1.0}, ValueError, "dropout_p: expected a number in [0, 1), got 1.0"),
     ({"num_splits": 0}, ValueError, "num_splits: expected at least 1, got 0"),
-    ({"backend": "cuda"}, ValueError, "backend: expected one of triton, ipex, sdpa, reference"),
+    ({"backend": "cuda"}, ValueError, "backend: expected one of triton, native, ipex, sdpa, reference"),
     ({"draft_mask": zeros(2, 1, 1)}, TypeError, "draft_mask: expected dtype torch.bool"),
     ({"draft_mask": zeros(2, 1, 8).bool()}, ValueError, "draft_mask: expected shape [batch=2, queries=1, queries=1]"),
     ({"batch_invariant": 1}, TypeError, "batch_invariant: expected True or False"),

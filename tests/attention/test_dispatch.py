@@ -108,7 +108,8 @@ def test_the_environment_chooses_a_backend_and_the_argument_overrules_it(monkeyp
 
 
 @pytest.mark.parametrize(
-    ("variable", "choices"), [("ACCEL_BACKEND", "triton, ipex"), ("ACCEL_STRICT", "1, true")]
+    ("variable", "choices"),
+    [("ACCEL_BACKEND", "triton, native, ipex"), ("ACCEL_STRICT", "1, true")],
 )
 def test_a_misspelt_variable_raises(monkeypatch, variable, choices):
     monkeypatch.setenv(variable, "tru")
@@ -243,7 +244,7 @@ def test_a_lazily_negated_tensor_is_not_read_as_it_lies():
     q, k, v = qkv()
     negated = torch.complex(q, -q).conj().imag
     assert_matches(accel.attention(negated, k, v), oracle.attention(q, k, v)[0])
-    with pytest.raises(accel.BackendError, match="lazy negation"):
+    with pytest.raises(accel.BackendError, match="lazy tensors"):
         accel.attention(negated, k, v, backend="triton")
 
 

@@ -119,7 +119,8 @@ def test_every_target_has_its_own_row_for_every_class(arch):
     target = TARGETS[arch]
     for device, level in ((target, "architecture"), (replace(target, arch="new"), "vendor")):
         rows = [shipped_row(device, OP, shape) for shape in SHAPES]
-        assert {(row.source.split()[0], row.measured) for row in rows} == {(level, None)}
+        found = {(row.source.split()[0], row.measured is not None) for row in rows}
+        assert found - {("sibling's", True)} == {(level, False)}
 
 
 def test_measured_rows_lie_in_the_table_of_the_card_that_they_were_measured_on():

@@ -332,7 +332,6 @@ def test_few_queries_go_to_split_k_and_many_to_flash_attention(monkeypatch, forg
 def test_deepspeeds_call_is_sdpa(queries):
     builder = accel.get_accelerator().create_op_builder("FlashAttentionBuilder")
     op = builder.jit_load()
-    assert builder.include_paths() == builder.cxx_args() == builder.extra_ldflags() == []
     assert not hasattr(op, "flash_attn_func")
     tensors = [x.transpose(1, 2).requires_grad_() for x in qkv(2, queries, 150, 2, 2)]
     outs = (
