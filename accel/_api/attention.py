@@ -56,6 +56,7 @@ def attention(q: Tensor, k: Cache, v: Cache, **options: Any) -> Any:
         dropout_p: the mask is drawn from torch's generator.
         return_lse: also returns the natural-log LSE, `[B, Hq, Sq]` (packed: `[Hq, total]`).
         out_dtype: defaults to q's. fp32 keeps partial results unrounded for `merge`.
+        out: receives the result, and is returned. It may have any strides, but no gradients.
         batch_invariant: a sequence's result has the same bits whatever else is in the batch.
         num_splits, backend: override the choices that `explain` shows.
     """
@@ -86,7 +87,7 @@ def _spell_out_options() -> None:
     """Makes `help` and completion list the keywords, which `AttentionCall` defines once."""
     parameters = [
         inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default)
-        for name, default in AttentionCall._field_defaults.items()
+        for name, default in (AttentionCall._field_defaults | {"out": None}).items()
     ]
     for function in (attention, explain):
         tensors = list(inspect.signature(function).parameters.values())[:3]

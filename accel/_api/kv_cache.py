@@ -71,8 +71,9 @@ def append_kv(
     v_cache: Cache | None,
     k: Tensor,
     v: Tensor | None,
-    kv_lens: Tensor | int,
+    kv_lens: Tensor | int | None = None,
     *,
+    slot_mapping: Tensor | None = None,
     block_table: Tensor | None = None,
     cu_seqlens: Tensor | None = None,
     rotary_cos: Tensor | None = None,
@@ -84,11 +85,14 @@ def append_kv(
 ) -> Tensor | None:
     """Writes sequence b's new tokens in place from slot `kv_lens[b]`, quantising them if need be.
 
-    `k` and `v` are `[B, tokens, Hkv, D]`. `kv_lens` is not changed. A token with no slot raises
-    if the lengths are on the host, and is dropped if they are on a GPU. Where V is part of K, give
-    None for `v_cache` and `v`.
+    `k` and `v` are `[B, tokens, Hkv, D]`. `kv_lens` is not changed. A length or a page of -1 marks
+    padding, which is dropped. Any other token with no slot raises if the lengths are on the host,
+    and is dropped if they are on a GPU. Where V is part of K, give None for `v_cache` and `v`.
 
     Args:
+        slot_mapping: integer `[total]`, in place of `kv_lens`. The new tokens are then
+            `[total, H, D]`, and token t goes to page `slot_mapping[t] // page_size`. A negative
+            slot is dropped.
         block_table: integer `[B, max_pages]`. The caches are then `[pages, page_size, Hkv, D]`.
         cu_seqlens: integer `[B + 1]` offsets. The new tokens are then `[total, H, D]`.
         rotary_cos, rotary_sin: `[positions, pairs]`. They rotate the first `2 * pairs` elements.
@@ -100,7 +104,7 @@ def append_kv(
         The rotated queries, if `q` was given.
     """
     return _op(k).append_kv(
-        k_cache, v_cache, k, v, kv_lens, block_table=block_table, cu_seqlens=cu_seqlens,
-        rotary_cos=rotary_cos, rotary_sin=rotary_sin, rotary_interleaved=rotary_interleaved,
-        positions=positions, q=q, backend=backend,
+        k_cache, v_cache, k, v, kv_lens, slot_mapping=slot_mapping, block_table=block_table,
+        cu_seqlens=cu_seqlens, rotary_cos=rotary_cos, rotary_sin=rotary_sin,
+        rotary_interleaved=rotary_interleaved, positions=positions, q=q, backend=backend,
     )  # fmt: skip

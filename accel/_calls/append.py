@@ -6,8 +6,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from accel._common.checks import FLOATS, INTEGERS, check_flag, check_shape, check_tensor
-from accel._quant.kv import Cache, QuantizedKV, data_of, parts_of
+from accel._common.checks import (
+    FLOATS,
+    INTEGERS,
+    check_flag,
+    check_shape,
+    check_tensor,
+    check_writable,
+)
+from accel._quant.kv import Cache, QuantizedKV, check_own_scales, parts_of
 from .validate import check_cache
 
 
@@ -22,11 +29,15 @@ class AppendCall(NamedTuple):
     kv_lens: Tensor | None = None
     block_table: Tensor | None = None
     cu_seqlens: Tensor | None = None
+    slot_mapping: Tensor | None = None
     positions: Tensor | None = None
     rotary_cos: Tensor | None = None
     rotary_sin: Tensor | None = None
     rotary_interleaved: bool = False
     start: int = 0
+
+
+INDICES = ("kv_lens", "block_table", "cu_seqlens", "slot_mapping", "positions")
 
 
 def append_tensors(call: AppendCall) -> tuple[Tensor | None, ...]:
@@ -36,14 +47,23 @@ def append_tensors(call: AppendCall) -> tuple[Tensor | None, ...]:
     return *parts_of(call.k_cache)[:2], *v_parts, *others
 
 
+def written_tensors(tensors: Sequence[Tensor | None]) -> list[Tensor]:
+    """Those of `append_tensors` that an append changes. Per-head scales are only read."""
+    return [x for x in tensors[:4] if x is not None and x.dim() > 1]
+
+
 def mark_written(tensors: Sequence[Tensor | None]) -> None:
     """Bumps the caches' versions among `append_tensors`, so autograd notices if it saved one."""
-    written = [x for x in tensors[:4] if x is not None and x.dim() > 1]  # Not per-head scales.
-    torch.autograd.graph.increment_version(written)
+    torch.autograd.graph.increment_version(written_tensors(tensors))
 
 
 def shares_scales(cache: Cache | None) -> bool:
     return isinstance(cache, QuantizedKV) and cache._shares_scales
+
+
+def is_packed(call: AppendCall) -> bool:
+    """Whether the new tokens are `[total, H, D]`, with no batch axis."""
+    return call.cu_seqlens is not None or call.slot_mapping is not None
 
 
 def batch_of(call: AppendCall) -> int:
@@ -51,19 +71,23 @@ def batch_of(call: AppendCall) -> int:
 
 
 def capacity_of(call: AppendCall) -> int:
-    """The number of cache slots per sequence."""
+    """The number of cache slots per sequence; or with `slot_mapping`, in the whole cache."""
+    if call.slot_mapping is not None:
+        return call.k_cache.shape[0] * call.k_cache.shape[1]
     return call.k_cache.shape[1] * (1 if call.block_table is None else call.block_table.shape[1])
 
 
 def validate_append(call: AppendCall) -> None:
     """Checks shapes and options. Tensor values are never read."""
     k = check_tensor("k", call.k, FLOATS, call.k)
-    for name in ("kv_lens", "block_table", "cu_seqlens", "positions"):
+    for name in INDICES:
         if getattr(call, name) is not None:
             check_tensor(name, getattr(call, name), INTEGERS, k)
-    labels = ["batch", "tokens"] if call.cu_seqlens is None else ["total_tokens"]
+    labels = ["total_tokens"] if is_packed(call) else ["batch", "tokens"]
     check_shape("k", k, *[(label, None) for label in (*labels, "kv_heads", "dim")])
     tokens = [(label, k.shape[axis]) for axis, label in enumerate(labels)]
+    if call.slot_mapping is not None:
+        check_shape("slot_mapping", call.slot_mapping, *tokens)
     if call.cu_seqlens is not None and (call.cu_seqlens.dim() != 1 or not len(call.cu_seqlens)):
         shape = list(call.cu_seqlens.shape)
         raise ValueError(f"cu_seqlens: expected shape [batch + 1], got {shape}")
@@ -80,7 +104,7 @@ def validate_append(call: AppendCall) -> None:
 def _check_caches(call: AppendCall, tokens: list[tuple[str, int]]) -> None:
     k, heads = call.k, ("kv_heads", call.k.shape[-2])
     outer: list[tuple[str, int | None]] = [("pages", None), ("page_size", None)]
-    if call.block_table is None:
+    if call.block_table is None and call.slot_mapping is None:
         outer = [("batch", batch_of(call)), ("slots", None)]
     _check_writable("k_cache", call.k_cache, k)
     check_shape("k_cache", call.k_cache, *outer, heads, ("dim", k.shape[-1]))
@@ -97,16 +121,10 @@ def _check_caches(call: AppendCall, tokens: list[tuple[str, int]]) -> None:
 
 def _check_writable(name: str, cache: Cache, k: Tensor) -> None:
     check_cache(name, cache, k)
-    if shares_scales(cache):
-        raise ValueError(
-            f"{name}: this slice shares each token's scale with the rest of its head, which a "
-            "write would spoil. Append whole heads, or use a scale for each head"
-        )
+    check_own_scales(name, cache)
     data, scales, _ = parts_of(cache)
     for part in (data,) if scales is None or scales.dim() == 1 else (data, scales):
-        pairs = zip(part.shape, part.stride(), strict=True)
-        if part.numel() and any(size > 1 and stride == 0 for size, stride in pairs):
-            raise ValueError(f"{name}: expected memory for every element, got an expanded view")
+        check_writable(name, part)
 
 
 def _check_rotary(call: AppendCall, tokens: list[tuple[str, int]]) -> None:
@@ -128,14 +146,18 @@ def _check_rotary(call: AppendCall, tokens: list[tuple[str, int]]) -> None:
     check_shape("rotary_sin", sin, ("positions", cos.shape[0]), ("pairs", cos.shape[1]))
     if call.positions is not None:
         check_shape("positions", call.positions, *tokens)
+    elif call.slot_mapping is not None:
+        raise ValueError("positions: expected with slot_mapping, as a slot gives no position")
     if call.q is not None:
         check_tensor("q", call.q, (k.dtype,), k)
         check_shape("q", call.q, *tokens, ("heads", None), ("dim", k.shape[-1]))
 
 
 def check_separate(call: AppendCall) -> None:
-    keys, values = data_of(call.k_cache), call.v_cache
-    if values is not None and keys.numel() and keys.data_ptr() == data_of(values).data_ptr():
-        raise ValueError(
-            "v_cache: expected memory of its own. Where V is part of K, give None for v_cache and v"
-        )
+    tensors = append_tensors(call)
+    for pair in written_tensors(tensors[0:3:2]), written_tensors(tensors[1:4:2]):
+        if len(pair) == 2 and pair[0].numel() and pair[0].data_ptr() == pair[1].data_ptr():
+            raise ValueError(
+                "v_cache: expected memory of its own, also for per-token scales. Where V is part "
+                "of K, give None for v_cache and v"
+            )

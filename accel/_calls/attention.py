@@ -95,7 +95,7 @@ def options_of(call: AttentionCall) -> dict[str, Any]:
 
 
 class Options(TypedDict, total=False):
-    """The keywords of `AttentionCall`, for type checkers. `return_lse` selects an overload."""
+    """`AttentionCall`'s keywords and `out`, for type checkers. `return_lse` selects an overload."""
 
     kv_lens: Tensor | None
     kv_starts: Tensor | None
@@ -119,6 +119,7 @@ class Options(TypedDict, total=False):
     batch_invariant: bool
     backend: str | None
     out_dtype: torch.dtype | None
+    out: Tensor | None
 
 
 @dataclass(frozen=True)

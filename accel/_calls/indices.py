@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from accel._common.torch_state import SUBCLASSES, context_needs, is_watched, transforms_active
-from .append import AppendCall, batch_of, capacity_of
+from . import append
+from .append import AppendCall, batch_of, capacity_of, is_packed
 from .attention import AttentionCall, AttentionSpec
 from .prefixes import check_prefixes
 
@@ -19,23 +20,27 @@ Call = TypeVar("Call", AttentionCall, AppendCall)
 Indices = Sequence[Tensor | None]
 
 INDICES = ("kv_lens", "kv_starts", "block_table", "cu_seqlens_q", "cu_seqlens_k", "prefixes")
-_APPEND_INDICES = ("kv_lens", "block_table", "cu_seqlens", "positions")
+_PADDING = -1
+"""The length of a sequence that only pads an append's batch, and the number of a freed page."""
+_OPEN = 1 << 41  # A window's side that hides nothing.
 
 
 def checked_attention(call: AttentionCall, spec: AttentionSpec) -> AttentionCall:
     sizes = [spec.batch, spec.queries, spec.slots, spec.max_queries, spec.max_keys]
-    return _checked(call, "attention", INDICES, [*sizes, spec.pages, spec.page_size])
+    sizes += [spec.pages, spec.page_size, int(call.align == "bottom_right")]
+    sizes += [_OPEN if side is None else side for side in (spec.left, spec.right)]
+    return _checked(call, "attention", INDICES, sizes)
 
 
 def checked_append(call: AppendCall) -> AppendCall:
     sizes = [batch_of(call), call.k.shape[-3], call.start, *call.k_cache.shape[:2]]
     sizes += [capacity_of(call), _rotary_positions(call)]
-    return _checked(call, "append", _APPEND_INDICES, sizes)
+    return _checked(call, "append", append.INDICES, sizes)
 
 
 def check_start(call: AppendCall) -> None:
     """Checks a `kv_lens` that was given as an int, which needs no sync on any device."""
-    count = call.k.shape[1] if call.cu_seqlens is None and batch_of(call) > 0 else 0
+    count = call.k.shape[1] if not is_packed(call) and batch_of(call) > 0 else 0
     rotary_len = _rotary_positions(call) if call.positions is None else 0
     _check_room("kv_lens", call.start, count, capacity_of(call), rotary_len)
 
@@ -84,32 +89,57 @@ def _check_each(info: Any, axes: Any, kind: str, indices: Any, sizes: list[int])
 
 def _check_attention(indices: Indices, sizes: Sequence[int]) -> None:
     kv_lens, kv_starts, table, q_offsets, k_offsets, prefixes = indices
-    batch, queries, slots, max_queries, max_keys, pages, page_size = sizes
+    batch, queries, slots, max_queries, max_keys, pages, page_size, bottom_right, left, right = (
+        sizes
+    )
+    counts = [queries] * batch
     if q_offsets is not None:
-        _packed_lengths("_q", q_offsets, queries, max_queries)
+        counts = _packed_lengths("_q", q_offsets, queries, max_queries)
     room = [slots] * batch
     if k_offsets is not None:
         room = _packed_lengths("_k", k_offsets, slots, max_keys)
     starts = _check_range("kv_starts", kv_starts, room) or [0] * batch
     room = [size - start for size, start in zip(room, starts, strict=True)]
     lengths = _check_range("kv_lens", kv_lens, room) or room
-    _check_pages(table, starts, lengths, pages, page_size)
+    if table is not None and not _has_only_valid_pages(table, pages):
+        start, length, count = torch.tensor([starts, lengths, counts], device=table.device)
+        diagonal = start + (length - count) * bottom_right
+        is_seen = _holds(table, page_size, diagonal - left, diagonal + count + right)
+        is_used = _holds(table, page_size, start, start + length)
+        _check_pages(table, is_used & (is_seen | (table != _PADDING)), pages)
     if prefixes is not None and table is not None:
         check_prefixes(prefixes, table)
 
 
 def _check_append(indices: Indices, sizes: Sequence[int]) -> None:
-    kv_lens, table, offsets, positions = indices
+    kv_lens, table, offsets, slots, positions = indices
     batch, tokens, start, pages, page_size, capacity, rotary_len = sizes
+    if slots is not None:
+        for token in (slots >= capacity).nonzero()[:1, 0].tolist():
+            found = int(slots[token])
+            raise ValueError(f"slot_mapping[{token}]: expected less than {capacity}, got {found}")
+        return _check_positions(positions, slots >= 0, rotary_len)
+
     counts = [tokens] * batch if offsets is None else _packed_lengths("", offsets, tokens, tokens)
     starts = [start] * batch if kv_lens is None else kv_lens.tolist()
     slot_limit = rotary_len if positions is None else 0  # By default, position = slot.
     for b, (first, count) in enumerate(zip(starts, counts, strict=True)):
-        _check_room(f"kv_lens[{b}]", first, count, capacity, slot_limit)
-    _check_pages(table, starts, counts, pages, page_size)
+        if first != _PADDING:
+            _check_room(f"kv_lens[{b}]", first, count, capacity, slot_limit)
+    if table is not None and not _has_only_valid_pages(table, pages):
+        begin, length = torch.tensor([starts, counts], device=table.device)
+        is_used = _holds(table, page_size, begin, begin + length * (begin != _PADDING))
+        _check_pages(table, is_used & (table != _PADDING), pages)
     if positions is not None:
+        begin, length = torch.tensor([starts, counts], dtype=torch.int64, device=positions.device)
         given = positions.flatten()[0 if offsets is None else int(offsets[0]) :][: sum(counts)]
-        for position in given[torch.logical_or(given < 0, given >= rotary_len)][:1].tolist():
+        _check_positions(given, (begin != _PADDING).repeat_interleave(length), rotary_len)
+
+
+def _check_positions(positions: Tensor | None, is_written: Tensor, rotary_len: int) -> None:
+    if positions is not None:
+        is_bad = is_written & ((positions < 0) | (positions >= rotary_len))
+        for position in positions[is_bad][:1].tolist():
             raise ValueError(f"positions: expected 0 to {rotary_len - 1}, got {position}")
 
 
@@ -121,21 +151,22 @@ def _check_room(name: str, start: int, count: int, capacity: int, positions: int
         raise ValueError(f"rotary_cos: expected at least {end} positions, got {positions}")
 
 
-def _check_pages(
-    table: Tensor | None, starts: list[int], lengths: list[int], pages: int, page_size: int
-) -> None:
-    """Only the pages that hold a sequence's `lengths[b]` slots from `starts[b]` must exist."""
-    if table is None or table.numel() == 0:
-        return
+def _has_only_valid_pages(table: Tensor, pages: int) -> bool:
+    """The usual case, found in a tenth of the time that finding the pages in use takes."""
+    if table.numel() == 0:
+        return True
     lowest, highest = table.aminmax()
-    if (
-        lowest.item() >= 0 and highest.item() < pages
-    ):  # This takes a tenth of the full check's time.
-        return
-    start, length = torch.tensor([starts, lengths], device=table.device)[..., None]
+    return lowest.item() >= 0 and highest.item() < pages
+
+
+def _holds(table: Tensor, page_size: int, start: Tensor, end: Tensor) -> Tensor:
+    """Whether each entry of row b holds any of the slots from `start[b]` to `end[b]`."""
     first_slot = torch.arange(table.shape[1], device=table.device) * page_size
-    live = (first_slot < start + length) & (first_slot + page_size > start) & (length > 0)
-    for row, column in (live & ((table < 0) | (table >= pages))).nonzero()[:1].tolist():
+    return first_slot.maximum(start[:, None]) < (first_slot + page_size).minimum(end[:, None])
+
+
+def _check_pages(table: Tensor, must_exist: Tensor, pages: int) -> None:
+    for row, column in (must_exist & ((table < 0) | (table >= pages))).nonzero()[:1].tolist():
         raise ValueError(
             f"block_table[{row}, {column}]: expected a page from 0 to {pages - 1}, "
             f"got {int(table[row, column])}"

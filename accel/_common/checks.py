@@ -40,6 +40,12 @@ def check_shape(name: str, tensor: Shaped, *axes: tuple[str, int | None]) -> Non
         raise ValueError(f"{name}: expected shape [{expected}], got {list(tensor.shape)}")
 
 
+def check_writable(name: str, tensor: Tensor) -> None:
+    pairs = zip(tensor.shape, tensor.stride(), strict=True)
+    if tensor.numel() and any(size > 1 and stride == 0 for size, stride in pairs):
+        raise ValueError(f"{name}: expected memory for every element, got an expanded view")
+
+
 def check_count(name: str, value: Any, least: int) -> Any:
     """Checks an integer >= `least`. A NumPy integer can overflow, so it is returned as an int."""
     if isinstance(value, bool) or not isinstance(value, (int, numbers.Integral, torch.SymInt)):

@@ -21,6 +21,7 @@ _CAST = (torch.float16, torch.bfloat16, torch.float32)
 # Torch has no public API for these queries. The tests check the names on each supported release.
 _functorch = torch._C._functorch
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled  # Faster than a per-device query.
+shares_storage = torch._C._is_alias_of  # type: ignore[attr-defined]
 _is_key_included = torch._C._dispatch_tls_is_dispatch_key_included
 _PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
 

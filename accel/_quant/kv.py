@@ -8,11 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from accel._common.aliasing import guard_offsets
 from accel._common.checks import (
     check_number,
     check_saved_version,
     check_shape,
     check_tensor,
+    check_writable,
     one_of,
 )
 from accel._common.torch_state import register_container
@@ -138,9 +140,62 @@ class QuantizedKV:
         scales = None if scales is None else scales.to(device, non_blocking=non_blocking)
         return assemble(data, scales, self._format)
 
+    def cpu(self) -> QuantizedKV:
+        return self.to("cpu")
+
     def clone(self) -> QuantizedKV:
-        scales = None if self._scales is None else self._scales.clone()
-        return assemble(self._data.clone(), scales, self._format)
+        return self._mapped(Tensor.clone)
+
+    def contiguous(self) -> QuantizedKV:
+        """Codes and scales in the order of `shape`'s axes. They are copied only if need be."""
+        return self._mapped(Tensor.contiguous)
+
+    def pin_memory(self) -> QuantizedKV:
+        # Pinning keeps strides, and an expanded scale cannot be copied into.
+        return self._mapped(lambda x: (x.contiguous() if x.dim() == 1 else x).pin_memory())
+
+    def _mapped(self, copy: Callable[[Tensor], Tensor]) -> QuantizedKV:
+        scales = None if self._scales is None else copy(self._scales)
+        is_shared = self._shares_scales and scales is self._scales
+        return assemble(copy(self._data), scales, self._format, is_shared)
+
+    def copy_(self, source: QuantizedKV, non_blocking: bool = False) -> QuantizedKV:
+        """Copies the tokens of a cache of the same format, from any device."""
+        for target, values in self._writes(..., source, non_blocking):
+            target.copy_(values, non_blocking)
+        return self
+
+    def __setitem__(self, index: Any, source: QuantizedKV) -> None:
+        outer = tuple(_full_index(index, self.dim())[:-2])
+        for target, values in self._writes(index, source, non_blocking=False):
+            target[outer] = values.to(target.device)
+
+    def _writes(
+        self, index: Any, source: QuantizedKV, non_blocking: bool
+    ) -> list[tuple[Tensor, Tensor]]:
+        """The (target, values) of codes and of scales. Only the last two axes are indexed here."""
+        target = self[(..., *_full_index(index, self.dim())[-2:])]
+        if not isinstance(source, QuantizedKV):
+            raise TypeError(
+                f"source: expected a QuantizedKV, got {type(source).__name__}; "
+                "accel.append_kv quantises and writes a tensor"
+            )
+        if _encoding(source) != _encoding(target) or source.shape[-2:] != target.shape[-2:]:
+            raise ValueError(f"source: expected the format and heads of {target}, got {source}")
+        check_own_scales("index", target)
+        data, scales, new_scales = source._data, target._scales, source._scales
+        writes = []
+        if scales is not None and new_scales is not None:
+            if scales.dim() > 1:
+                writes.append((scales, new_scales))
+            else:
+                data = _rescaled(source, scales, non_blocking)
+        # Few of torch's kernels take fp8.
+        writes.insert(0, (target._data.view(torch.uint8), data.view(torch.uint8)))
+        for written, _ in writes:
+            check_writable("index", written)
+        guard_offsets([written for written, _ in writes])
+        return writes
 
     def __copy__(self) -> QuantizedKV:
         return assemble(self._data, self._scales, self._format, self._shares_scales)
@@ -260,6 +315,31 @@ def rearranged(cache: Cache, change: Callable[..., Tensor], *arguments: Any) -> 
         scales = change(scales, *arguments)
     codes = change(data.view(torch.uint8), *arguments)  # Few of torch's kernels take fp8.
     return assemble(codes.view(data.dtype), scales, cache._format)
+
+
+def check_own_scales(name: str, cache: Cache) -> None:
+    if isinstance(cache, QuantizedKV) and cache._shares_scales:
+        raise ValueError(
+            f"{name}: this slice shares each token's scale with the rest of its head, which a "
+            "write would spoil. Write whole heads, or use a scale for each head"
+        )
+
+
+def _rescaled(source: QuantizedKV, scales: Tensor, non_blocking: bool) -> Tensor:
+    """The codes of `source`'s values under other per-head scales. Equal scales keep every code."""
+    own = source._scales
+    assert own is not None
+    if not torch.compiler.is_compiling() and own.device == scales.device:
+        is_same = own.data_ptr() == scales.data_ptr() and own.stride() == scales.stride()
+        if is_same or (own.is_cpu and torch.equal(own, scales)):
+            return source._data
+    # Comparing scales on a GPU would need a sync, so the GPU converts the codes in any case.
+    device = scales.device if own.is_cpu else own.device
+    source = source.to(device, non_blocking=non_blocking)
+    scales = scales.to(device, non_blocking=non_blocking)
+    codes = codec.encode(source.dequantize(), _encoding(source), scales)[0].view(torch.uint8)
+    is_equal = own.to(device, non_blocking=non_blocking) == scales
+    return torch.where(is_equal[:, None], source._data.view(torch.uint8), codes)
 
 
 def _encoding(cache: QuantizedKV) -> Encoding:

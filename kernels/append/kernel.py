@@ -23,6 +23,7 @@ class AppendPointers(NamedTuple):
     kv_lens: Any
     block_table: Any
     cu_seqlens: Any
+    slot_mapping: Any
     positions: Any
     rotary_cos: Any
     rotary_sin: Any
@@ -104,7 +105,10 @@ def _find_tile(
     exists = row // heads < size.tokens
     token = tl.minimum(row // heads, size.tokens - 1).to(tl.int32)
     head = (row % heads).to(tl.int32)
-    if ptr.cu_seqlens is None:
+    if ptr.slot_mapping is not None:
+        b, step = token, token * 0
+        source, fits = Place(step, token, head), exists
+    elif ptr.cu_seqlens is None:
         b, step = token // (size.tokens // size.batch), token % (size.tokens // size.batch)
         source, fits = Place(b, step, head), exists
     else:
@@ -115,6 +119,8 @@ def _find_tile(
     first = tl.zeros_like(b).to(tl.int64) + start
     if ptr.kv_lens is not None:
         first += tl.load(ptr.kv_lens + offset(b, stride.kv_lens[0]), fits, other=0)
+    if ptr.slot_mapping is not None:
+        first += tl.load(ptr.slot_mapping + offset(token, stride.slot_mapping[0]))
     slot = tl.where(fits, first + step, 0)
     fits &= (first >= 0) & (first < size.capacity) & (slot < size.capacity)
     position = slot
@@ -133,6 +139,8 @@ def _find_tile(
         outer = tl.load(ptr.block_table + entry, fits, other=0)
         fits &= (outer >= 0) & (outer < size.pages)
         slot %= size.page_size
+    if ptr.slot_mapping is not None:
+        outer, slot = slot // size.page_size, slot % size.page_size
     return Tile(source, Place(outer, slot, head), position, exists, fits)
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from accel._calls.append import AppendCall, batch_of, capacity_of
+from accel._calls.append import AppendCall, batch_of, capacity_of, is_packed
 from accel._quant import codec
 from accel._quant.kv import Cache, encoding_of, parts_of
 from .blocks import accumulator
@@ -47,7 +47,10 @@ def append(call: AppendCall) -> Tensor | None:
 
 def _find_tokens(call: AppendCall) -> _Tokens:
     k, batch, capacity = call.k, batch_of(call), capacity_of(call)
-    if call.cu_seqlens is None:
+    if call.slot_mapping is not None:  # Each token is a sequence, whose length is its slot.
+        column = b = torch.arange(batch, device=k.device)
+        row = step = torch.zeros_like(b)
+    elif call.cu_seqlens is None:
         token = torch.arange(k.shape[0] * k.shape[1], device=k.device)
         row = b = token // max(k.shape[1], 1)
         column = step = token - b * k.shape[1]
@@ -58,8 +61,9 @@ def _find_tokens(call: AppendCall) -> _Tokens:
     fits = (b < batch) & (step >= 0)
 
     first = torch.full_like(b, call.start)
-    if call.kv_lens is not None:  # Pad one length, for tokens after the last sequence.
-        first = torch.nn.functional.pad(call.kv_lens, (0, 1))[b].long()
+    lengths = call.kv_lens if call.slot_mapping is None else call.slot_mapping
+    if lengths is not None:  # Pad one length, for tokens after the last sequence.
+        first = torch.nn.functional.pad(lengths, (0, 1))[b].long()
     position = slot = torch.where(fits, first + step, 0)
     fits = fits & (first >= 0) & (first < capacity) & (slot < capacity)
     if call.positions is not None:
@@ -68,8 +72,10 @@ def _find_tokens(call: AppendCall) -> _Tokens:
         fits = fits & (position >= 0) & (position < call.rotary_cos.shape[0])
 
     outer, slot = torch.where(fits, b, 0), torch.where(fits, slot, 0)
+    pages, page_size = call.k_cache.shape[:2]
+    if call.slot_mapping is not None and capacity:
+        outer, slot = slot // page_size, slot % page_size
     if call.block_table is not None and capacity and batch:
-        pages, page_size = call.k_cache.shape[:2]
         outer, slot = call.block_table[outer, slot // page_size].long(), slot % page_size
         fits = fits & (outer >= 0) & (outer < pages)
     return _Tokens(row, column, torch.where(fits, outer, 0), slot, position, fits)
@@ -95,7 +101,7 @@ def _write(call: AppendCall, tokens: _Tokens) -> None:
     fits, tokens = tokens.fits, _Tokens(*[field[chosen] for field in tokens])
 
     def gather(new: Tensor) -> Tensor:
-        new = (new if call.cu_seqlens is None else new[None])[tokens.row, tokens.column]
+        new = (new[None] if is_packed(call) else new)[tokens.row, tokens.column]
         return torch.where(fits[:, None, None], new, new.detach()) if new.requires_grad else new
 
     _put(call.k_cache, _rotate(gather(call.k), tokens.position, call), tokens)

@@ -6,10 +6,10 @@ namespace accel {
 namespace {
 
 struct AppendCall {
-  static constexpr Index kTensors = 14;
+  static constexpr Index kTensors = 15;
   // The first seven and the last are [outer, token, head, element]. Packed tokens have one row.
   Tensor k_cache, k_scales, v_cache, v_scales, k, v, q;
-  Tensor kv_lens, block_table, cu_seqlens, positions, cos, sin, rotated_q;
+  Tensor kv_lens, block_table, cu_seqlens, slot_mapping, positions, cos, sin, rotated_q;
   Index batch, rows, columns, kv_heads, q_heads, head_dim, value_dim;
   Index capacity, pages, page_size, rotary_len, pairs, is_interleaved;
   Encoding k_encoding, v_encoding;
@@ -36,7 +36,11 @@ Token locate(const AppendCall& c, Index number) {
     }
     step = number - std::max<Index>(c.cu_seqlens.index(b), 0);
   }
-  if (b < c.batch && step >= 0) {
+  if (c.slot_mapping) {
+    const Index slot = c.slot_mapping.index(number);
+    t.fits = slot >= 0 && slot < c.capacity;
+    if (t.fits) t.outer = slot / c.page_size, t.slot = slot % c.page_size;
+  } else if (b < c.batch && step >= 0) {
     const Index first = c.kv_lens ? c.kv_lens.index(b) : c.start;
     t.outer = b, t.position = t.slot = std::min(first, c.capacity) + step;
     t.fits = first >= 0 && t.slot < c.capacity;

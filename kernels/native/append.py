@@ -4,7 +4,14 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from accel._calls.append import AppendCall, append_tensors, batch_of, capacity_of, mark_written
+from accel._calls.append import (
+    AppendCall,
+    append_tensors,
+    batch_of,
+    capacity_of,
+    is_packed,
+    mark_written,
+)
 from accel._quant.formats import FORMATS
 from accel._quant.kv import Cache, encoding_of
 from . import abi
@@ -32,11 +39,11 @@ def bind(call: AppendCall) -> Callable[[AppendCall], Tensor | None]:
     fields = [
         *abi.cache_fields(call.k_cache), *abi.cache_fields(call.v_cache),
         *(abi.field(x, 4) for x in (k, call.v, q)),
-        *map(abi.field, (call.kv_lens, call.block_table, call.cu_seqlens)),
+        *map(abi.field, (call.kv_lens, call.block_table, call.cu_seqlens, call.slot_mapping)),
         *(abi.field(x, 2) for x in (call.positions, cos, call.rotary_sin)),
         abi.ABSENT if q is None else abi.contiguous_field(q.dtype, q.shape, 4),
     ]  # fmt: skip
-    rows = k.shape[0] if call.cu_seqlens is None else 1
+    rows = 1 if is_packed(call) else k.shape[0]
     numbers = [
         batch_of(call), rows, k.shape[-3], k.shape[-2], 0 if q is None else q.shape[-2],
         k.shape[-1], 0 if call.v is None else call.v.shape[-1], capacity_of(call),

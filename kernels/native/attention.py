@@ -5,6 +5,7 @@ import operator
 from collections.abc import Callable, Sequence
 
 import torch
+from torch import Tensor
 
 from accel._calls.attention import INPUTS, QUANTIZED, RANKS, AttentionCall, AttentionSpec, Result
 from accel._quant.kv import data_of
@@ -72,9 +73,10 @@ class Attention:
             fields[_BIAS] = abi.typed_field(fields[_BIAS][0], self._bias_size, bias[0], bias[1], 4)
         return functools.partial(self._run, abi.pack(fields, (keys, keys)) + self._numbers)
 
-    def _run(self, packed: bytes, call: AttentionCall) -> Result:
+    def _run(self, packed: bytes, call: AttentionCall, out: Tensor | None = None) -> Result:
         # With plain caches, the call's own fields are its tensors.
-        inputs, out = self._given(call if self._is_plain else call.tensors), self._new_out()
+        inputs = self._given(call if self._is_plain else call.tensors)
+        out = self._new_out() if out is None else out
         if self._new_lse is None:
             self._launch(packed, (*inputs, out))
             return out, None

@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from accel._calls.attention import (
     QUANTIZED,
@@ -145,7 +146,7 @@ class SplitK:
         """The kernel's arguments after its pointers, as plain tuples."""
         return tuple(strides), tuple(sizes), tuple(self._terms), tuple(self.grid), self.variant
 
-    def _call_path(self) -> Callable[[tuple[Any, ...], AttentionCall], Result]:
+    def _call_path(self) -> Callable[..., Result]:
         spec, device, floats = self.spec, self._torch_device, self.scratch_floats
         counters, return_lse = floats // self.variant.partial_size, spec.uses("return_lse")
         launch, runtime = self.kernel.bind(device, self._programs), Runtime(device)
@@ -153,8 +154,8 @@ class SplitK:
         new_lse = runtime.allocator(spec.lse_shape, torch.float32)
         is_plain = not spec.uses(QUANTIZED)
 
-        def run(scalars: tuple[Any, ...], call: AttentionCall) -> Result:
-            out, lse = new_out(), new_lse() if return_lse else None
+        def run(scalars: tuple[Any, ...], call: AttentionCall, out: Tensor | None = None) -> Result:
+            out, lse = new_out() if out is None else out, new_lse() if return_lse else None
             stream = runtime.current_stream()
             scratch = workspace.find(device, stream, runtime.is_capturing(), floats, counters)
             inputs = (*call[:TENSOR_COUNT], None, None) if is_plain else call.tensors

@@ -43,7 +43,7 @@ class FrontView(NamedTuple):
 def as_call(q: Tensor, k: Cache, v: Cache, options: Mapping[str, Any]) -> AttentionCall:
     for name in options:
         if name not in AttentionCall._fields:
-            known = ", ".join(AttentionCall._field_defaults)
+            known = ", ".join([*AttentionCall._field_defaults, "out"])
             raise TypeError(f"{name}: unknown option; expected any of {known}")
     return AttentionCall(q, k, v, **options)
 
@@ -103,7 +103,7 @@ class Dispatcher:
         if plan._takes_only_addresses and _addresses(call) == _addresses(given):
             return plan
         return dataclasses.replace(
-            plan, _run=lambda later: plan._run(_viewed(later, view)), _grow=None
+            plan, _run=lambda later: plan._run(_viewed(later, view)), _takes_out=False, _grow=None
         )
 
     def _choose(self, call: AttentionCall) -> Plan:
@@ -142,8 +142,8 @@ def _viewed(call: AttentionCall, view: FrontView) -> AttentionCall:
 
 
 def _checking_indices(plan: Plan, spec: AttentionSpec) -> Plan:
-    def run(call: AttentionCall) -> Result:
-        return plan._run(checked_attention(call, spec))
+    def run(call: AttentionCall, *out: Tensor) -> Result:
+        return plan._run(checked_attention(call, spec), *out)
 
     # The checks are for this number of keys, so the plan cannot grow.
     return dataclasses.replace(plan, _run=run, _grow=None)

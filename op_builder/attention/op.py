@@ -11,8 +11,8 @@ from torch import Tensor
 from accel._calls.attention import AttentionCall
 from accel._common.torch_state import autocast, is_any_autocast_enabled, transforms_active
 from accel._quant.kv import Cache
+from . import destination, traced
 from . import merge as merging
-from . import traced
 from .backends.base import Plan
 from .dispatch import ATTENTION, FrontView, as_call
 
@@ -51,14 +51,16 @@ class AttentionOp:
     def _attend(self, q: Tensor, k: Cache, v: Cache, options: Mapping[str, Any]) -> Any:
         if is_any_autocast_enabled():
             q, k, v = autocast(q, k, v)
-        if torch.compiler.is_compiling():
+        if "out" in options:
+            out, lse = destination.attend(q, k, v, **options)
+        elif torch.compiler.is_compiling():
             out, lse = traced.attention(as_call(q, k, v, options))
         else:
             out, lse = ATTENTION.plan(q, k, v, options)._run(AttentionCall(q, k, v, **options))
         return out if lse is None else (out, lse)
 
     def explain(self, q: Tensor, k: Cache, v: Cache, **options: Any) -> Plan:
-        return ATTENTION.plan(*autocast(q, k, v), options)
+        return destination.explain(*autocast(q, k, v), **options)
 
     def merge(
         self, outs: merging.Partials, lses: merging.Partials, *, backend: str | None = None

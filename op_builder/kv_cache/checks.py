@@ -11,7 +11,7 @@ from accel._samples.workload import Workload, as_given
 from ..common.accuracy import TOLERANCE, worst_error
 from ..common.hooks import Check
 from . import jobs, plan
-from .jobs import Variation, packed_and_interleaved, rotating
+from .jobs import Variation, by_slot, packed_and_interleaved, rotating
 
 
 def _results(call: AppendCall, backend: str) -> list[Tensor]:
@@ -32,6 +32,7 @@ def checks() -> list[Check]:
         (None, 16, rotating),
         ("fp8", 0, as_given),
         ("int8", 3, packed_and_interleaved),
+        ("int8", 16, by_slot),
         ("int4_g4", 16, rotating),
         ("mxfp4", 0, rotating),
     ]

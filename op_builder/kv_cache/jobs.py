@@ -44,6 +44,17 @@ def packed_and_interleaved(call: AppendCall) -> AppendCall:
     )
 
 
+def by_slot(call: AppendCall) -> AppendCall:
+    """A paged append as an engine gives it: packed tokens, each with its slot."""
+    assert call.kv_lens is not None
+    assert call.block_table is not None
+    page_size = call.k_cache.shape[1]
+    place = call.kv_lens[:, None] + torch.arange(call.k.shape[1], device=call.k.device)
+    slots = call.block_table.gather(1, place // page_size) * page_size + place % page_size
+    k, v = call.k.flatten(0, 1), call.v if call.v is None else call.v.flatten(0, 1)
+    return call._replace(k=k, v=v, kv_lens=None, block_table=None, slot_mapping=slots.flatten())
+
+
 def _compile(workload: Workload, variation: Variation, device: Device) -> Any:
     from accel.kernels.append.launch import AppendLaunch
 
@@ -73,6 +84,7 @@ def for_coverage() -> list[Job]:
     usual = Workload((64, 64), page_size=16)
     return [
         _job(usual, rotating),
+        _job(replace(usual, cache="int8"), by_slot),
         *(_job(replace(usual, cache=cache), rotating) for cache in CACHES),
         _job(replace(usual, page_size=0, head_dim=96, cache="mxfp4"), packed_and_interleaved),
         _job(replace(usual, kv_heads=1, head_dim=576, value_dim=512), as_given),

@@ -40,8 +40,9 @@ class KVCacheOp:
         v_cache: Cache | None,
         k: Tensor,
         v: Tensor | None,
-        kv_lens: Tensor | int,
+        kv_lens: Tensor | int | None = None,
         *,
+        slot_mapping: Tensor | None = None,
         block_table: Tensor | None = None,
         cu_seqlens: Tensor | None = None,
         rotary_cos: Tensor | None = None,
@@ -51,10 +52,19 @@ class KVCacheOp:
         q: Tensor | None = None,
         backend: str | None = None,
     ) -> Tensor | None:
+        if slot_mapping is not None:
+            if kv_lens is not None or block_table is not None or cu_seqlens is not None:
+                raise ValueError(
+                    "kv_lens, block_table, cu_seqlens: expected None with slot_mapping, which "
+                    "gives each token's place"
+                )
+            kv_lens = 0
+        elif kv_lens is None:
+            raise TypeError("kv_lens: expected a tensor or an int, unless slot_mapping is given")
         lens = kv_lens if isinstance(kv_lens, Tensor) else None
         start = check_count("kv_lens (or a tensor)", kv_lens, 0) if lens is None else 0
         call = AppendCall(
-            k_cache, v_cache, k, v, q, lens, block_table, cu_seqlens, positions, rotary_cos,
-            rotary_sin, rotary_interleaved, start,
+            k_cache, v_cache, k, v, q, lens, block_table, cu_seqlens, slot_mapping, positions,
+            rotary_cos, rotary_sin, rotary_interleaved, start,
         )  # fmt: skip
         return plan.append(call, backend)

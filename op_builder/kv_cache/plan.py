@@ -13,8 +13,10 @@ from accel._calls.append import (
     check_separate,
     shares_scales,
     validate_append,
+    written_tensors,
 )
 from accel._calls.indices import check_start, checked_append
+from accel._common.aliasing import guard_offsets
 from accel._common.torch_state import GRADIENTS, context_needs, is_watched, transforms_active
 from accel._platform import env
 from accel._platform.device import describe
@@ -54,7 +56,8 @@ def _eager(call: AppendCall, backend: str | None) -> Tensor | None:
         addresses = [t if t is None else t.data_ptr() for t in every]
         kind = (
             *[address if address is None else address & 15 for address in addresses],
-            addresses[0] == addresses[2], format_of(call.k_cache), format_of(call.v_cache),
+            addresses[0] == addresses[2], addresses[1] == addresses[3],
+            format_of(call.k_cache), format_of(call.v_cache),
             shares_scales(call.k_cache), shares_scales(call.v_cache),
             type(call.rotary_interleaved), call.rotary_interleaved, backend,
             env.dispatch_settings(), torch.is_grad_enabled(), transforms_active(),
@@ -122,6 +125,7 @@ def _plan(call: AppendCall, backend: str | None, *, has_addresses: bool) -> Run:
 
 def _traced(call: AppendCall, backend: str | None) -> Tensor | None:
     validate_append(call)
+    guard_offsets(written_tensors(append_tensors(call)))
     if needs := context_needs(_differentiable(call)):  # The custom op would drop derivatives.
         choose_while_tracing(backend, call.k, refused_by_kernels(needs))
         # Comparing dynamic sizes adds a guard, which torch.export rejects.

@@ -86,6 +86,7 @@ def test_bad_input(change, error, message):
 
 
 def test_the_signature_and_the_type_hints_list_every_option():
-    assert tuple(inspect.signature(accel.attention).parameters) == AttentionCall._fields
-    assert {*Options.__annotations__, "return_lse"} == set(AttentionCall._fields[3:])
-    assert all(name in accel.attention.__doc__ for name in AttentionCall._fields)
+    names = (*AttentionCall._fields, "out")
+    assert tuple(inspect.signature(accel.attention).parameters) == names
+    assert {*Options.__annotations__, "return_lse"} == set(names[3:])
+    assert all(name in accel.attention.__doc__ for name in names)

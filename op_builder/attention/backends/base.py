@@ -30,7 +30,7 @@ class Plan:
     """How an attention call runs. Planning never reads a tensor's values."""
 
     backend: str
-    _run: Callable[[AttentionCall], Result] = field(repr=False, compare=False)
+    _run: Callable[..., Result] = field(repr=False, compare=False)
     rejected: Mapping[str, Sequence[str]] = field(default_factory=dict)
     """Why each of the other backends does not serve the call."""
     tiles: Config | None = None
@@ -39,6 +39,8 @@ class Plan:
     notes: Sequence[str] = ()
     _takes_only_addresses: bool = field(default=False, repr=False, compare=False)
     """Whether `_run` reads only the addresses of q, k and v, and not their shapes or strides."""
+    _takes_out: bool = field(default=False, repr=False, compare=False)
+    """Whether `_run` takes, after the call, a contiguous and aligned tensor for the output."""
     _grow: Callable[..., Plan | None] | None = field(default=None, repr=False, compare=False)
     """Adapts the plan to another number of keys, or returns None. The arguments are the plan, the
     number of keys, k's strides, v's strides, and the bias's (shape, strides) or None."""

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 import torch
+from torch import Tensor
 
 from accel._calls.attention import QUANTIZED, AttentionCall, AttentionSpec, Result
 from accel._calls.prefixes import why_unshared
@@ -116,7 +117,7 @@ def _plan(
     scratch += 4 * (out.numel() + lse.numel()) * bool(sharing)
     run = _in_turn([stage.run for stage in stages.values()], spec, call.q.device, bool(sharing))
     last = list(stages.values())[-1]
-    return Plan("triton", run, {}, last.tiles, last.table_row, scratch, notes)
+    return Plan("triton", run, {}, last.tiles, last.table_row, scratch, notes, _takes_out=True)
 
 
 def _prefix_stage(call: AttentionCall, device: Device, queries: int, on_hopper: bool) -> Stage:
@@ -149,15 +150,16 @@ def _in_turn(
     from accel.kernels.runtime.kernel import Runtime
 
     runtime = Runtime(torch_device)
-    allocators = {"out": runtime.allocator(spec.out_shape, spec.out_dtype)}
+    new_out, allocators = runtime.allocator(spec.out_shape, spec.out_dtype), {}
     if spec.uses("return_lse"):
         allocators["lse"] = runtime.allocator(spec.lse_shape, torch.float32)
     if has_prefixes:
         allocators["prefix_out"] = runtime.allocator(spec.out_shape, torch.float32)
         allocators["prefix_lse"] = runtime.allocator(spec.lse_shape, torch.float32)
 
-    def run(call: AttentionCall) -> Result:
+    def run(call: AttentionCall, out: Tensor | None = None) -> Result:
         results = {name: allocate() for name, allocate in allocators.items()}
+        results["out"] = new_out() if out is None else out
         for launch in launches:
             launch(call, results)
         return results["out"], results.get("lse")

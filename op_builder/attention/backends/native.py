@@ -59,7 +59,7 @@ class NativeBackend(Backend):
             return changed(plan, _run=launch.bind_grown(*layouts))
 
         return Plan(
-            self.name, launch.bind(), notes=notes,
+            self.name, launch.bind(), notes=notes, _takes_out=True,
             _takes_only_addresses=is_plain, _grow=grow if is_plain else None,
         )  # fmt: skip
 

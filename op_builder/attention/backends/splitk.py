@@ -89,6 +89,7 @@ def _split_plan(launch: SplitK, row: Row) -> Plan:
         "triton", launch.bind(), {}, launch.config, row, 4 * launch.scratch_floats,
         _notes(launch, row),
         _takes_only_addresses=not launch.spec.uses(QUANTIZED),
+        _takes_out=True,
         _grow=grow if can_grow else None,
     )  # fmt: skip
 
