@@ -14,7 +14,11 @@ import torch
 from torch import Tensor
 
 import accel
+from accel._calls.attention import AttentionCall
+from accel._calls.indices import checked_attention
+from accel._calls.validate import validate
 from accel._common.checks import INTEGERS, check_count, check_number, check_shape, check_tensor
+from accel._common.torch_state import autocast
 
 __all__ = [
     "flash_attn_func",
@@ -34,6 +38,7 @@ _NAMES = {"scale": "softmax_scale", "window": "window_size"}
 _CACHE_NAMES = _NAMES | {"kv_lens": "cache_seqlens", "kv_starts": "cache_leftpad"}
 _ROW_NAMES = {"block_table": "cache_batch_idx"}
 _KV_NAMES = {"k": "k_cache", "v": "v_cache"}
+_APPENDED_NAMES = {"kv_lens": "(cache_seqlens + new tokens)"}
 
 
 def flash_attn_func(
@@ -123,36 +128,66 @@ def flash_attn_with_kvcache(
             options["block_table"] = check_tensor("block_table", block_table, INTEGERS, q)
         elif rows > batch and _batch_of(v_cache, "v_cache") == rows:
             k_cache, v_cache = k_cache[:batch], v_cache[:batch]
-        end = _as_lengths(cache_seqlens, q, k_cache, block_table)
+        start = end = _as_lengths(cache_seqlens, q, k_cache, block_table)
+        rotates = rotary_cos is not None or rotary_sin is not None
+        if k is not None or v is not None:
+            if k is None or v is None or start is None:
+                raise ValueError("k, v, cache_seqlens: expected all three, to append")
+            _batch_of(k, "k")
+            end = start + k.shape[1]
+        elif rotates:
+            raise ValueError("rotary_cos, rotary_sin: these need the new k and v")
+        if cache_leftpad is not None:
+            options["kv_starts"] = _per_sequence("cache_leftpad", cache_leftpad, q)
+        if end is not None:
+            options["kv_lens"] = end if cache_leftpad is None else end - cache_leftpad
+        if return_softmax_lse:
+            options["return_lse"] = True
 
         with torch.no_grad():
-            if k is not None or v is not None:
-                if k is None or v is None or cache_seqlens is None or end is None:
-                    raise ValueError("k, v, cache_seqlens: expected all three, to append")
-                _batch_of(k, "k")
+            if k is not None and start is not None:
+                is_attending = True
+                cache_seqlens = _checked_first(cache_seqlens, q, k_cache, v_cache, options, rotates)
+                is_attending = False
                 operands = k_cache, v_cache, k, v, cache_seqlens
                 append = functools.partial(accel.append_kv, *operands, block_table=block_table)
-                if rotary_cos is None and rotary_sin is None:
-                    append()
-                else:
+                if rotates:
                     rotary: _Options = {"rotary_cos": rotary_cos, "rotary_sin": rotary_sin}
                     rotary["rotary_interleaved"] = bool(rotary_interleaved)
                     is_spread = "causal" in options or "window" in options
-                    q = _append_rotating(append, q, k.shape[1], end, rotary, is_spread)
-                end = end + k.shape[1]
-            elif rotary_cos is not None or rotary_sin is not None:
-                raise ValueError("rotary_cos, rotary_sin: these need the new k and v")
-
-            if cache_leftpad is not None:
-                options["kv_starts"] = _per_sequence("cache_leftpad", cache_leftpad, q)
-            if end is not None:
-                options["kv_lens"] = end if cache_leftpad is None else end - cache_leftpad
+                    q = _append_rotating(append, q, k.shape[1], start, rotary, is_spread)
+                else:
+                    append()
             is_attending = True
-            if return_softmax_lse:
-                return _with_lse(q, k_cache, v_cache, options)
-            return accel.attention(q, k_cache, v_cache, **options)
+            result = accel.attention(q, k_cache, v_cache, **options)
+            return _with_flash_lse(*result) if return_softmax_lse else result
     except (TypeError, ValueError) as error:
-        raise _renamed(error, names | _KV_NAMES if is_attending else names) from error
+        if is_attending:
+            names = names | _KV_NAMES | ({} if k is None else _APPENDED_NAMES)
+        raise _renamed(error, names) from error
+
+
+def _checked_first(
+    cache_seqlens: Any, q: Tensor, k_cache: Tensor, v_cache: Tensor, options: _Options,
+    rotates: bool,
+) -> Any:  # fmt: skip
+    """Raises whatever attending would, before the cache is written. Returns `cache_seqlens`."""
+    if rotates:  # Plan for the rotated queries' layout, so that attending finds the same plan.
+        q = torch.empty_like(q, memory_format=torch.contiguous_format)
+    # A CPU checks indices too, but its append sees neither the left padding nor earlier pages.
+    has_indices = "kv_starts" in options or "block_table" in options
+    if not torch.compiler.is_compiling():
+        accel.explain(q, k_cache, v_cache, **options)
+        if has_indices and q.is_cpu:
+            call = AttentionCall(*autocast(q, k_cache, v_cache), **options)
+            checked_attention(call, validate(call))
+        return cache_seqlens
+    call = AttentionCall(*autocast(q, k_cache, v_cache), **options)
+    spec = validate(call)
+    if not (has_indices and q.is_cpu):
+        return cache_seqlens
+    # A compiler orders ops only by their inputs, so the append must take one from the check.
+    return cache_seqlens + (checked_attention(call, spec).kv_lens - options["kv_lens"])
 
 
 def _terms(
@@ -202,15 +237,15 @@ def _attend(
     if return_attn_probs:
         if dropout_p:
             raise NotImplementedError("return_attn_probs: the dropout mask is never formed")
-        return *_with_lse(q, k, v, options), q.new_empty(0)
+        result = accel.attention(q, k, v, return_lse=True, **options)
+        return *_with_flash_lse(*result), q.new_empty(0)
     if deterministic and not getattr(q, "is_cpu", True):
         # Asking for the LSE rules out vendors' fused kernels, which sum gradients in any order.
         return accel.attention(q, k, v, return_lse=True, **options)[0]
     return accel.attention(q, k, v, **options)
 
 
-def _with_lse(q: Tensor, k: Tensor, v: Tensor, options: _Options) -> tuple[Tensor, Tensor]:
-    out, lse = accel.attention(q, k, v, return_lse=True, **options)
+def _with_flash_lse(out: Tensor, lse: Tensor) -> tuple[Tensor, Tensor]:
     return out, lse.nan_to_num(nan=torch.nan, posinf=torch.inf, neginf=torch.inf)
 
 
@@ -262,10 +297,10 @@ def _append_rotating(
     if queries == new_tokens and (is_spread or queries == 1):
         rotated: Tensor = append(q=q, **rotary)
         return rotated
-    append(**rotary)
     steps = torch.arange(queries, device=q.device) * is_spread
     rotated = torch.zeros_like(q, memory_format=torch.contiguous_format)
     accel.append_kv(rotated, None, q, None, 0, positions=start[:, None] + steps, **rotary)
+    append(**rotary)  # Last, as rotating q may still refuse the call.
     return rotated
 
 

@@ -9,6 +9,7 @@ import torch
 
 import accel
 from accel.compat import flash_attn as fa
+from accel.op_builder.attention.dispatch import ATTENTION
 from tests.support import oracle
 from tests.support.harness import (
     DEVICE,
@@ -244,6 +245,56 @@ def test_a_step_compiles_to_one_graph():
 def test_bad_input_raises_runtime_error_under_its_own_name(options, message):
     with pytest.raises(RuntimeError, match=message):
         fa.flash_attn_with_kvcache(*qkv(), **options)
+
+
+ROTARY = {"rotary_cos": randn(8, 4), "rotary_sin": randn(8, 4)}
+BAD_STEPS = {
+    "dtype": ({"q": randn(2, 1, 4, 16).half()}, "dtype"),
+    "head size": ({"q": randn(2, 1, 4, 8)}, "k_cache"),
+    "heads": ({"q": randn(2, 1, 3, 16)} | ROTARY, "heads"),
+    "unrotatable": ({"q": randn(2, 2, 4, 16).double()} | ROTARY, "dtype"),
+    "slopes": ({"alibi_slopes": randn(3)}, "alibi_slopes"),
+    "splits": ({"num_splits": 1.5}, "num_splits"),
+    "padding's shape": ({"cache_leftpad": ints([1])}, "cache_leftpad"),
+}
+BAD_INDICES = {
+    "padding": ({"cache_leftpad": ints([0, 7])}, "cache_seqlens"),
+    "earlier page": ({"block_table": ints([[9, 0], [1, 1]]), "cache_seqlens": 9}, "block_table"),
+    "position": ({"q": randn(2, 5, 4, 16), "causal": True} | ROTARY, "positions"),
+}
+
+
+def assert_refused_unwritten(step, changes, message):
+    (q, k, v), caches = qkv(keys=1), [randn(2, 8, 2, 16) for _ in range(2)]
+    before = [x.clone() for x in caches]
+    arguments = {"q": q, "k": k, "v": v, "cache_seqlens": ints([3, 5])} | changes
+    with pytest.raises((RuntimeError, ValueError), match=message):
+        step(k_cache=caches[0], v_cache=caches[1], **arguments)
+    torch.testing.assert_close(caches, before, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("case", BAD_STEPS)
+def test_a_refused_step_writes_nothing(case):
+    assert_refused_unwritten(fa.flash_attn_with_kvcache, *BAD_STEPS[case])
+
+
+@pytest.mark.cpu_only  # A GPU does not read indices on the host.
+@pytest.mark.parametrize("case", BAD_INDICES)
+def test_a_step_with_a_bad_index_writes_nothing(case):
+    assert_refused_unwritten(fa.flash_attn_with_kvcache, *BAD_INDICES[case])
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("case", [BAD_STEPS["dtype"], BAD_INDICES["earlier page"]])
+def test_a_refused_step_writes_nothing_when_compiled(case):
+    torch.compiler.reset()
+    assert_refused_unwritten(torch.compile(fa.flash_attn_with_kvcache, backend="eager"), *case)
+
+
+def test_a_step_that_no_backend_takes_writes_nothing(monkeypatch):
+    monkeypatch.setattr(ATTENTION.backends["sdpa"], "why_not", lambda *_: ["is out of order"])
+    monkeypatch.setenv("ACCEL_BACKEND", "sdpa")
+    assert_refused_unwritten(fa.flash_attn_with_kvcache, {"softmax_scale": 0.123}, "out of order")
 
 
 def test_what_is_refused():
