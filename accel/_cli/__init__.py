@@ -7,9 +7,11 @@ from collections.abc import Sequence
 import torch
 
 import accel
-from . import bench, build, report, selftest, tune
+from . import bench, build, report, run, selftest, tune
 
-_COMMANDS = {"report": report, "selftest": selftest, "bench": bench, "tune": tune, "build": build}
+_COMMANDS = {
+    "run": run, "report": report, "selftest": selftest, "bench": bench, "tune": tune, "build": build
+}  # fmt: skip
 
 
 def main(argv: Sequence[str] | None = None) -> int:

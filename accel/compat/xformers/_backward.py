@@ -58,6 +58,14 @@ def memory_efficient_attention_backward(
         k_axes = attn_bias._lower_keys(key.shape[1], query.device, options)
         shares_keys = attn_bias._SHARES_KEYS
     call = AttentionCall(query, key, value, return_lse=True, **options)
+    return gradients(grad, output, lse, q_axes, k_axes, shares_keys, call)
+
+
+def gradients(
+    grad: Tensor, output: Tensor, lse: Tensor, q_axes: Axes, k_axes: Axes, shares_keys: bool,
+    call: AttentionCall,
+) -> Gradients:  # fmt: skip
+    """`_gradients`, eager or compiled."""
     if not torch.compiler.is_compiling():
         return _gradients(grad, output, lse, q_axes, k_axes, shares_keys, call)
     with torch.no_grad():
