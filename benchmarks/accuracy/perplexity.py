@@ -1,76 +1,72 @@
-"""The perplexity of SmolLM2-135M-Instruct with each cache format. It needs transformers."""
+"""A model's perplexity with each cache, and the cache's size. It needs transformers."""
 
 from __future__ import annotations
 
-import argparse
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
-from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
 import accel
-from accel.compat.transformers import QuantizedKVCache, register
-
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-CACHES: dict[str, dict[str, Any]] = {
-    "int8": {"format": "int8"},
-    "fp8": {"format": "fp8"},
-    "fp8_e4m3fnuz": {"format": "fp8_e4m3fnuz"},
-    "fp8_e5m2": {"format": "fp8_e5m2"},
-    "int8 K, int4 V, groups=2": {"format": "int8", "value_format": "int4", "groups": 2},
-    **{f"int4, groups={n}": {"format": "int4", "groups": n} for n in (8, 4, 2, 1)},
-    "mxfp4": {"format": "mxfp4"},
-}
-_STEP = 256
-
-
-def language_reference() -> str:
-    """Prose that comes with Python. Its wording depends on the version."""
-    from pydoc_data.topics import topics
-
-    return "\n".join(topics[name] for name in ("execmodel", "objects", "exceptions", "types"))
+from .caches import UNQUANTISED, load, new_cache, new_parser, tokens_of
 
 
 @torch.no_grad()
-def log_probabilities(model: Any, ids: Tensor, cache: Any) -> Tensor:
-    """The first pass attends to unquantised keys, so that pass is given only one token.
+def decode(model: Any, ids: Tensor, cache: Any, step: int) -> tuple[Tensor, Tensor]:
+    """Each row's perplexity, and the top token at each position.
 
-    Every later token reads all its keys from the cache, as it would if decoded by itself.
+    The first pass attends to unquantised keys, so that pass is given only one token.
     """
-    pieces = [ids[:, :1], *ids[:, 1:].split(_STEP, 1)]
-    logits = [model(piece, past_key_values=cache).logits[0] for piece in pieces]
-    return torch.cat(logits).log_softmax(-1)
+    inputs, targets = (
+        [x[:, :1], *x[:, 1:].split(step, 1)] for x in (ids[:, :-1], ids[:, 1:])
+    )  # fmt: skip
+    losses, tops = [], []
+    for piece, target in zip(inputs, targets, strict=True):
+        logits = model(piece, past_key_values=cache).logits.float()
+        losses.append(cross_entropy(logits.mT, target, reduction="none"))
+        tops.append(logits.argmax(-1))
+    return torch.cat(losses, 1).mean(1).exp(), torch.cat(tops, 1)
+
+
+def bytes_held(x: Any) -> int:
+    """The storage of every tensor that `x` holds, unused slots included."""
+    if isinstance(x, Tensor):
+        return x.untyped_storage().nbytes()
+    if isinstance(x, accel.QuantizedKV):
+        return bytes_held([x.data, x.scales])
+    if isinstance(x, list | tuple):
+        return sum(map(bytes_held, x))
+    members = x if isinstance(x, dict) else getattr(x, "__dict__", {})
+    return sum(map(bytes_held, members.values()))
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--text", type=Path, help="by default, from Python's language reference")
-    parser.add_argument("--tokens", type=int, default=2048)
+    parser = new_parser(__doc__)
+    parser.add_argument("--tokens", type=int, default=4096, help="from each text")
+    parser.add_argument("--step", type=int, default=8, help="the tokens in each pass")
     arguments = parser.parse_args()
 
-    register()
-    model = AutoModelForCausalLM.from_pretrained(
-        MODEL, dtype="float32", attn_implementation="accel"
-    )
-    model.to(accel.get_accelerator().device())
-    text = arguments.text.read_text() if arguments.text else language_reference()
-    ids = AutoTokenizer.from_pretrained(MODEL)(text, return_tensors="pt", verbose=False).input_ids
-    ids = ids[:, : arguments.tokens + 1].to(model.device)
-    inputs, targets = ids[:, :-1], ids[0, 1:]
-    exact = log_probabilities(model, inputs, DynamicCache())
+    model, tokenizer = load(arguments.model)
+    rows = [tokens_of(path, tokenizer, arguments.tokens + 1) for path in arguments.text]
+    ids = torch.tensor(rows, device=model.device)
 
-    def report(name: str, found: Tensor) -> None:
-        perplexity = cross_entropy(found, targets).exp()
-        agreement = (found.argmax(-1) == exact.argmax(-1)).float().mean()
-        print(f"| {name} | {perplexity:.2f} | {agreement:.1%} |", flush=True)
+    def measure(name: str) -> tuple[Tensor, Tensor, int]:
+        cache = new_cache(name, model.config)
+        return *decode(model, ids, cache, arguments.step), bytes_held(cache)
 
-    print(f"{len(targets)} tokens\n\n| cache | perplexity | same top token |\n|---|---|---|")
-    report("fp32", exact)
-    for name, options in CACHES.items():
-        report(name, log_probabilities(model, inputs, QuantizedKVCache(model.config, **options)))
+    def report(*cells: str) -> None:
+        print(f"| {' | '.join(cells)} |", flush=True)
+
+    report("cache", "bytes", *(path.stem for path in arguments.text), "same top token")
+    print("|---" * (len(rows) + 3) + "|")
+    exact, exact_tops, exact_bytes = measure(UNQUANTISED)
+    report(UNQUANTISED, "100%", *(f"{x:.2f}" for x in exact), "100%")
+    for name in arguments.cache:
+        found, tops, size = measure(name)
+        changes = (f"{x:+.1%}" for x in found / exact - 1)
+        agreement = (tops == exact_tops).float().mean()
+        report(name, f"{size / exact_bytes:.1%}", *changes, f"{agreement:.1%}")
 
 
 if __name__ == "__main__":

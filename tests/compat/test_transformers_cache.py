@@ -11,6 +11,7 @@ import accel
 from tests.support.harness import DEVICE, NAN, assert_matches, ints
 from tests.support.tiny_models import (
     IGNORE_DEPRECATION,
+    WINDOW,
     assert_same,
     generate,
     in_pieces,
@@ -55,11 +56,14 @@ class NoSync(TorchDispatchMode):
         return result
 
 
-@pytest.mark.parametrize("cache", ["dynamic", "static", "quantized"])
+@pytest.mark.parametrize(
+    "cache", ["dynamic", "static", {}, {"recent": 2}, {"recent": 2, "capacity": 9}], ids=str
+)
 @torch.no_grad()
 def test_a_decode_step_never_syncs(cache):
     model, ids, mask = tiny("gemma2"), tokens(9), padding("holes", 9)
-    cache = QuantizedKVCache(model.config) if cache == "quantized" else new_cache(cache, model)
+    is_stock = isinstance(cache, str)
+    cache = new_cache(cache, model) if is_stock else QuantizedKVCache(model.config, **cache)
     logits_of(model, ids[:, :8], mask[:, :8], cache)
     with NoSync():
         logits_of(model, ids[:, 8:], mask, cache)
@@ -68,12 +72,12 @@ def test_a_decode_step_never_syncs(cache):
 class Rounded(transformers.DynamicCache):
     """The reference for a quantised cache: plain tensors, quantised and then dequantised."""
 
-    def __init__(self, format="int8", value_format=None, groups=1):
-        super().__init__()
+    def __init__(self, format="int8", value_format=None, groups=1, config=None):
+        super().__init__(config=config)
         self.formats, self.groups = (format, value_format or format), groups
 
     def update(self, keys, values, layer, *_, **__):
-        is_prompt = self.get_seq_length(layer) == 0
+        is_prompt = layer >= len(self.layers) or self.layers[layer].get_seq_length() == 0
         rounded = (
             accel.quantize_kv(x, format, groups=self.groups if format == "int4" else 1).dequantize()
             for x, format in zip((keys, values), self.formats, strict=True)
@@ -102,13 +106,69 @@ def one_layer(kind, implementation="accel"):
 )
 def test_a_quantised_cache_is_a_rounded_one(kind, pads, encoding):
     model, ids, mask = one_layer(kind), tokens(13), padding(pads, 13)
-    cache, slots = QuantizedKVCache(model.config, capacity=9, **encoding), []
+    cache, slots = QuantizedKVCache(model.config, capacity=9, recent=0, **encoding), []
     found = in_pieces(
         model, ids, mask, cache, after_each=lambda _: slots.append(cache.layers[0].keys.shape[1])
     )
     assert_same(found, in_pieces(one_layer(kind, "eager"), ids, mask, Rounded(**encoding)), mask)
-    assert slots == [9, 9, 256, 256]
+    assert slots == [9, 9, 64, 64]
     assert cache.layers[0].keys.format == encoding.get("format", "int8")
+
+
+@pytest.mark.parametrize("capacity", [0, 9])
+@pytest.mark.parametrize("kind", ["lfm2", "qwen3_next", "falcon_h1", "deepseek_v3"])
+def test_hybrid_and_mla_models_have_their_attention_layers_rounded(kind, capacity):
+    model, eager, ids, mask = tiny(kind), tiny(kind, "eager"), tokens(13), padding("left", 13)
+
+    def run(model, cache):
+        in_pieces(model, ids.flip(1), None, cache)
+        cache.reset()
+        logits = in_pieces(model, ids[:, :12], mask, cache, [8, 1, 3])
+        cache.reorder_cache(ints([1, 0], torch.int64))
+        last = in_pieces(model, ids[:, 12:].flip(0), None, cache, [1])
+        return torch.cat([logits, last], 1)
+
+    cache = QuantizedKVCache(model.config, "int4", capacity=capacity, recent=0)
+    assert_same(run(model, cache), run(eager, Rounded("int4", config=eager.config)), mask)
+    assert cache.get_seq_length() == 13
+    assert cache.layers[-1].keys.format == "int4"
+
+
+@pytest.mark.parametrize("capacity", [0, 16])
+def test_mla_under_sdpa_reads_no_unused_slot(capacity):
+    """SDPA drops the mask of a decode step, and MLA's cache hands it plain tensors."""
+    ids, models = tokens(13), (tiny("deepseek_v3", name) for name in ("sdpa", "accel"))
+    caches = ((x, QuantizedKVCache(x.config, "int4", capacity=capacity, recent=2)) for x in models)
+    assert_same(*(in_pieces(model, ids, None, cache) for model, cache in caches))
+
+
+@pytest.mark.parametrize(
+    ("kind", "formats"),
+    [
+        ("gpt_oss", {"format": "int4"}),
+        ("llama4_text", {"format": "mxfp4"}),
+        ("deepseek_v3", {"format": "int4"}),
+        ("qwen3_next", {"value_format": "int4"}),
+    ],
+)
+def test_four_bits_leave_a_short_text_unrounded_by_default(kind, formats):
+    model, ids, mask = tiny(kind), tokens(13), padding("left", 13)
+    found = in_pieces(model, ids, mask, QuantizedKVCache(model.config, **formats))
+    assert_same(found, logits_of(tiny(kind, "eager"), ids, mask), mask)
+
+
+@pytest.mark.parametrize("options", [{}, {"recent": 2}, {"recent": 8, "capacity": 20}], ids=str)
+def test_a_cache_filled_in_inference_mode_goes_on_outside_it(options):
+    model, ids = tiny("gemma2"), tokens(10)
+
+    def run(mode):
+        cache = QuantizedKVCache(model.config, **options)
+        with mode():
+            in_pieces(model, ids[:, :9], None, cache, [8, 1])
+        cache.crop(-1)
+        return generate(model, ids, torch.ones_like(ids), past_key_values=cache)
+
+    assert torch.equal(run(torch.inference_mode), run(torch.no_grad))
 
 
 @pytest.mark.parametrize("search", [{}, {"num_beams": 3}, {"prompt_lookup_num_tokens": 3}], ids=str)
@@ -166,7 +226,11 @@ def test_a_quantised_cache_refuses_what_it_would_get_wrong():
         ("llama", {"groups": 2}, "groups"),
         ("llama", {"capacity": -1}, "capacity"),
         ("t5", {}, "config"),
-        ("qwen3_next", {}, "config"),
+        ("llama", {"recent": -1}, "recent"),
+        ("llama", {"recent": 1.5}, "recent"),
+        ("mamba", {}, "config"),
+        ("deepseek_v4", {}, "config"),
+        ("deepseek_v3", {"value_format": "int4"}, "value_format"),
     ],
 )
 def test_a_quantised_cache_names_a_bad_argument(kind, arguments, name):
@@ -174,14 +238,16 @@ def test_a_quantised_cache_names_a_bad_argument(kind, arguments, name):
         QuantizedKVCache(transformers.AutoConfig.for_model(kind), **arguments)
 
 
+@pytest.mark.parametrize(("kind", "recent"), [("llama", 0), ("llama", 2), ("mistral", 8)])
 @torch.no_grad()
-def test_a_quantised_cache_takes_a_callers_mask_and_autocast():
-    model, ids = tiny("llama"), tokens(8)
+def test_a_quantised_cache_takes_a_callers_mask_and_autocast(kind, recent):
+    model, ids = tiny(kind), tokens(8)
     own = torch.ones(2, 1, 2, 8, dtype=torch.bool, device=DEVICE).tril(6)
+    own = own.triu(7 - WINDOW) if kind == "mistral" else own
     results = []
     with torch.autocast(DEVICE.type, torch.bfloat16):
         for mask in (own, None):
-            cache = QuantizedKVCache(model.config)
+            cache = QuantizedKVCache(model.config, recent=recent)
             logits_of(model, ids[:, :6], None, cache)
             results.append(logits_of(model, ids[:, 6:], mask, cache))
     assert_matches(*results)

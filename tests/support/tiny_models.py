@@ -39,6 +39,20 @@ CONFIGS = {
         "attention_chunk_size": WINDOW, "no_rope_layers": [1, 0], "moe_layers": [],
         "intermediate_size_mlp": 32,
     },
+    "lfm2": DECODER | {"layer_types": ["conv", "full_attention"]},
+    "qwen3_next": DECODER | {
+        "layer_types": ["linear_attention", "full_attention"], "mlp_only_layers": [0, 1],
+        "linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_key_heads": 1,
+        "linear_num_value_heads": 2,
+    },
+    "falcon_h1": DECODER | {
+        "num_hidden_layers": 1, "mamba_d_ssm": 16, "mamba_n_heads": 2, "mamba_d_state": 4,
+        "mamba_chunk_size": 8,
+    },
+    "deepseek_v3": DECODER | {
+        "num_hidden_layers": 1, "num_key_value_heads": 4, "q_lora_rank": 16, "kv_lora_rank": 64,
+        "qk_rope_head_dim": 32, "qk_nope_head_dim": 16, "v_head_dim": 16,
+    },
     "t5": {"d_model": 32, "d_kv": 32, "d_ff": 32, "num_layers": 2, "num_heads": 2},
     "bert": DECODER | {"num_attention_heads": 1},
     "modernbert": DECODER | {"num_attention_heads": 1, "local_attention": 4, "cls_token_id": 1,

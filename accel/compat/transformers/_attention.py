@@ -7,10 +7,10 @@ from torch import Tensor
 
 import accel
 from accel.op_builder.attention.op import HEADS_FIRST, attend_view
-from ._cache import Stored
 from ._masks import Mask, Options
 from ._packed import attend_packed, attend_rows, output_of
 from ._positions import Packed
+from ._stored import Stored, attend_stored
 
 # Models pass down every keyword of their `forward`, and most mean nothing to attention.
 # These change it, in some model or implementation, in a way that accel cannot follow.
@@ -60,7 +60,7 @@ def attend(
     if isinstance(key, Tensor) and isinstance(value, Tensor):
         query, key, value = _broadcast(query, key, value)
     batch, _, queries, _ = query.shape
-    keys = key.cache.shape[1] if isinstance(key, Stored) else key.shape[2]
+    keys = key.positions if isinstance(key, Stored) else key.shape[2]
 
     is_packed = cu_seq_lens_q is not None or cu_seq_lens_k is not None
     used = found = None
@@ -81,15 +81,15 @@ def attend(
         if (dtype := attention_mask.dtype) != torch.bool and not dtype.is_floating_point:
             raise TypeError(f"attention_mask: expected a boolean or additive mask, got {dtype}")
         options = {"bias": attention_mask}
-        if isinstance(key, Stored) and attention_mask.shape[-1] in (1, key.length):
-            used = key.length  # The caller's mask does not cover the cache's unused slots.
+        if isinstance(key, Stored):
+            options = key.options_for(attention_mask)
     elif attention_mask is None:
         is_causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
         options = _without_mask(bool(is_causal), sliding_window, queries)
     else:
         raise TypeError(f"attention_mask: expected a tensor, got {type(attention_mask).__name__}")
-    if isinstance(key, Stored) and "kv_lens" not in options and "bias" not in options:
-        key.check_full()
+    if isinstance(key, Stored):
+        key.check(options, isinstance(attention_mask, Mask) and attention_mask.is_local)
 
     if position_bias is not None:
         options["bias"] = _masked(position_bias, options.get("bias"))
@@ -106,7 +106,13 @@ def attend(
 
     result: Any
     is_dense = not is_packed and not isinstance(found, Packed)
-    if is_dense and used is None and isinstance(key, Tensor) and isinstance(value, Tensor):
+    if isinstance(key, Stored) or isinstance(value, Stored):
+        if is_packed:
+            raise ValueError("cu_seq_lens_q: expected no cached tokens")
+        if not (isinstance(key, Stored) and isinstance(value, Stored)):
+            raise ValueError(Stored.MISUSE)
+        result = attend_stored(query.transpose(1, 2), key, value, options)
+    elif is_dense and used is None:
         result = attend_view(query, key, value, options, HEADS_FIRST)
     elif is_dense:
         result = accel.attention(*_tokens_first(query, key, value, used), **options)
@@ -129,9 +135,9 @@ def _broadcast(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tenso
 
 
 def _tokens_first(
-    query: Tensor, key: Tensor | Stored, value: Tensor | Stored, used: int | None
-) -> tuple[Tensor, Any, Any]:
-    k, v = (x.cache if isinstance(x, Stored) else x.transpose(1, 2) for x in (key, value))
+    query: Tensor, key: Tensor, value: Tensor, used: int | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    k, v = key.transpose(1, 2), value.transpose(1, 2)
     if used is not None:
         k, v = k[:, :used], v[:, :used]
     return query.transpose(1, 2), k, v

@@ -22,6 +22,7 @@ class Mask(Opaque):
     """Stands in for a mask of `shape`. Given `used`, `options` cover only the first `used` keys.
 
     Given `packing`, the layers must also keep apart any sequences that `position_ids` mark.
+    `is_local` says that the mask keeps each query within a window or a chunk.
     """
 
     MISUSE = (
@@ -36,8 +37,10 @@ class Mask(Opaque):
         options: Options,
         used: int | None = None,
         packing: Packing | None = None,
+        is_local: bool = False,
     ) -> None:
         self.shape, self.options, self.used, self.packing = shape, options, used, packing
+        self.is_local = is_local
 
     def options_for(self, batch: int) -> Options:
         """A copy of the options. A mask of one row serves every row of the batch."""
@@ -56,7 +59,7 @@ class Mask(Opaque):
             name: x.to(device, non_blocking=non_blocking) if isinstance(x, Tensor) else x
             for name, x in self.options.items()
         }
-        return Mask(self.shape, moved, self.used, self.packing)
+        return Mask(self.shape, moved, self.used, self.packing, self.is_local)
 
 
 def make_mask(
@@ -79,7 +82,7 @@ def make_mask(
     """Never returns None: a model that bypasses the attention hook would then run unmasked."""
     if isinstance(attention_mask, Mask):
         return attention_mask
-    shape = batch_size, 1, q_length, kv_length
+    shape, is_local = (batch_size, 1, q_length, kv_length), local_size is not None
     # `end` must not alias `q_offset`, which a static cache advances in place.
     end = q_offset + (q_length - kv_offset)
     has_spare_slots = isinstance(end, Tensor) or end < kv_length
@@ -106,7 +109,7 @@ def make_mask(
             allow_is_causal_skip=False, use_vmap=use_vmap, device=device,
         )  # fmt: skip
         if is_stock or (has_spare_slots and mask_function is not bidirectional_mask_function):
-            return Mask(shape, _bounded(keep))
+            return Mask(shape, _bounded(keep), is_local=is_local)
         # Models expect an additive mask from every implementation but SDPA.
         return torch.where(keep, keep.new_zeros((), dtype=dtype), torch.finfo(dtype).min)
 
@@ -137,7 +140,7 @@ def make_mask(
     elif live_end is not None:
         options["kv_lens"] = live_end.contiguous()
     packing = Packing(unread) if may_be_packed else None
-    return Mask(shape, options, used, packing)
+    return Mask(shape, options, used, packing, is_local)
 
 
 def _is_window(config: Any, local_size: int) -> bool:
