@@ -1,0 +1,1 @@
+"""Benchmarks of whole models and engines that run on accel."""
