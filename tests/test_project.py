@@ -17,6 +17,7 @@ from tests.support.project import package_files
 
 PIP = ["-m", "pip", "--quiet"]
 OFFLINE = ["--no-deps", "--no-build-isolation", "--no-index"]
+PAGES_WITH_EXAMPLES = "kv-cache", "training", "matmul", "xformers", "flash-attn", "run"
 
 
 @pytest.fixture
@@ -75,13 +76,7 @@ def test_every_variable_is_documented():
     assert {name for name in variables if f"`{name}`" not in page} == set()
 
 
-@pytest.mark.parametrize(
-    "page",
-    [
-        "README.md",
-        *(f"docs/{x}.md" for x in ("kv-cache", "training", "matmul", "xformers", "flash-attn")),
-    ],
-)
+@pytest.mark.parametrize("page", ["README.md", *(f"docs/{x}.md" for x in PAGES_WITH_EXAMPLES)])
 def test_a_pages_first_example_runs(page):
     example = re.search(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)[1]
     assert python(example + "print(bool(out.isfinite().all()))").stdout.endswith("True\n")
