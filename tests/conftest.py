@@ -47,6 +47,14 @@ def seed():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def grad_mode_is_kept():
+    """A test that left gradients off would fail the tests after it, rather than itself."""
+    with torch.enable_grad():
+        yield
+        assert torch.is_grad_enabled()
+
+
 @pytest.fixture(params=BACKENDS, scope="session")
 def each(request):
     """Each backend in turn."""

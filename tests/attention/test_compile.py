@@ -120,7 +120,7 @@ def test_a_cache_is_made_sliced_and_returned_in_one_graph(options):
 
 def test_the_append_op_keeps_its_contract():
     cache, k = in_kind(randn(2, 5, 2, 16), "int8"), randn(2, 1, 2, 16)
-    others = [k, None, k, ints([0, 4]), None, None, None, randn(5, 8), randn(5, 8), None, None]
+    others = [k, None, k, ints([0, 4]), *[None] * 4, randn(5, 8), randn(5, 8), None, None]
     arguments = (cache.data, cache.scales, None, None, others, "int8", None, False, 0, None)
     outcomes = torch.library.opcheck(torch.ops.accel.append_kv.default, arguments)
     assert set(outcomes.values()) == {"SUCCESS"}

@@ -288,7 +288,8 @@ def test_a_step_with_a_bad_index_writes_nothing(case):
 @pytest.mark.parametrize("case", [BAD_STEPS["dtype"], BAD_INDICES["earlier page"]])
 def test_a_refused_step_writes_nothing_when_compiled(case):
     torch.compiler.reset()
-    assert_refused_unwritten(torch.compile(fa.flash_attn_with_kvcache, backend="eager"), *case)
+    step = torch.compile(fa.flash_attn_with_kvcache, backend="aot_eager")
+    assert_refused_unwritten(step, *case)
 
 
 def test_a_step_that_no_backend_takes_writes_nothing(monkeypatch):

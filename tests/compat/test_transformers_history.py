@@ -166,6 +166,9 @@ class Graphs(list):
 
     __hash__ = object.__hash__
 
+    def __deepcopy__(self, _):  # transformers copies a CompileConfig's fields.
+        return self
+
     def __call__(self, graph, inputs):
         self.append((graph, inputs))
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)

@@ -77,7 +77,8 @@ class Layer(CacheLayerMixin):  # type: ignore[misc]
             return x.new_zeros(len(x), slots, x.shape[1], x.shape[3])
 
         if self._encodings is None:
-            self.keys, self.values = (plain(x, slots) for x in states)
+            dtype = torch.promote_types(key_states.dtype, value_states.dtype)  # As `write` does.
+            self.keys, self.values = (plain(x, slots).to(dtype) for x in states)
         else:
             self.keys, self.values = (
                 encoding.empty((len(x), slots, x.shape[1], x.shape[3]), x.device)

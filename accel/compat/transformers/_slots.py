@@ -40,7 +40,7 @@ def write(buffers: Pair, k: Tensor, v: Tensor, start: int | Tensor, positions: i
     if skipped:
         k, v, start = k[:, skipped:], v[:, skipped:], start + skipped
     if k.dtype != v.dtype:  # Under autocast, RoPE can promote the keys to a wider dtype.
-        k, v = k.float(), v.float()
+        k, v = (x.to(torch.promote_types(k.dtype, v.dtype)) for x in (k, v))
     starts = start.repeat(len(k)) if isinstance(start, Tensor) else start
     accel.append_kv(*buffers, k, v, starts, block_table=ring_table(buffers[0], positions))
 
