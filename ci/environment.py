@@ -87,6 +87,10 @@ def prepare(folder: Path, recipe: Mapping[str, Any]) -> Path:
     pip("install", "--editable", f".[{extras}]" if extras else ".")
     for step in steps[1:]:  # Later steps follow accel's install, as they may override torch's pins.
         pip("install", *step)
+    if name := recipe.get("requirements_of"):  # Those that start with `but_not` need a GPU's torch.
+        code = f"import importlib.metadata as m; print(*m.requires({name!r}), sep='\\n')"
+        listed, left_out = str(_output(python, code)).splitlines(), tuple(recipe["but_not"])
+        pip("install", *(x for x in listed if not x.lower().startswith(left_out)))
     if "remove" in recipe:
         pip("uninstall", "--yes", *recipe["remove"])
     if recipe.get("triton") and _output(python, "import triton") is None:

@@ -1,6 +1,6 @@
 """With `batch_invariant`, a sequence's result has the same bits in any company."""
 
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 import pytest
 import torch
@@ -55,6 +55,23 @@ def test_packed_queries_and_pages_beside_a_prefill_and_padding(backend):
     alone = first_sequence([2], [KEYS], 2)
     assert torch.equal(alone, first_sequence([2, 70, 1], [KEYS, 90, 5], 73))
     assert torch.equal(alone, first_sequence([2], [KEYS], 80, max_seqlen_q=2))
+
+
+@pytest.mark.parametrize("backend", KERNELS)
+def test_with_one_split_a_prompt_may_be_cut_anywhere(backend):
+    _, k, v = qkv(5, keys=16, kv_heads=1)
+    q, table = randn(73, 4, 16), torch.randperm(5)[None].to(DEVICE)
+    if ON_GPU:
+        q, k, v = (x.bfloat16() for x in (q, k, v))
+    # NumPy's sums depend on a row's place in its tile, so the interpreter is cut between tiles.
+    cuts = [0, 4, 36, 72, 73] if backend == "triton" and not ON_GPU else [0, 1, 38, 71, 72, 73]
+
+    def chunk(start, end):
+        options = {"cu_seqlens_q": ints([0, end - start]), "max_seqlen_q": end - start}
+        options |= {"block_table": table, "kv_lens": ints([end]), "causal": True, "num_splits": 1}
+        return invariant(backend, q[start:end], k, v, **options)[0]
+
+    assert torch.equal(chunk(0, 73), torch.cat([chunk(*ends) for ends in pairwise(cuts)]))
 
 
 def test_without_it_the_kernels_sums_depend_on_the_batch(triton):

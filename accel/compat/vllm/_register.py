@@ -1,0 +1,60 @@
+"""Adds the backend and its cache dtypes to a vLLM whose interface they were written for."""
+
+import functools
+import importlib
+from typing import Any
+
+import torch
+
+from ._rows import OWN_ROWS
+
+NAME = "ACCEL"
+_RELEASE = "0.35"  # vLLM's backend interface changes in most minor releases.
+
+
+@functools.cache
+def register() -> None:
+    """Makes `--attention-backend ACCEL` available. With no vLLM installed, it does nothing."""
+    try:
+        registry = importlib.import_module("vllm.v1.attention.backends.registry")
+    except ModuleNotFoundError:
+        return
+    version = importlib.import_module("vllm").__version__
+    if not version.startswith(f"{_RELEASE}."):
+        _refuse_when_chosen(registry, version)
+        return
+    registry.register_backend(NAME, f"{__package__}._backend.AccelBackend")
+    for rows in OWN_ROWS:
+        _register_cache_dtype(rows.format.name, rows.format.dtype)
+
+
+def _register_cache_dtype(cache_dtype: str, storage: torch.dtype) -> None:
+    from vllm.config.cache import is_known_kv_cache_dtype, register_kv_cache_dtype
+    from vllm.v1.kv_cache_interface import KVQuantMode
+
+    class Handler:
+        name = cache_dtype
+
+        def torch_dtype(self) -> torch.dtype:
+            return storage
+
+        def quant_mode(self) -> Any:
+            return KVQuantMode.CUSTOM
+
+    if not is_known_kv_cache_dtype(cache_dtype):  # Another plug-in's meaning of the name stands.
+        register_kv_cache_dtype(cache_dtype)(Handler)
+
+
+def _refuse_when_chosen(registry: Any, version: str) -> None:
+    """Older releases cannot register a name, so the error comes from looking the name up."""
+    metaclass: Any = type(getattr(registry, "AttentionBackendEnum", None))
+    if metaclass.__module__ != registry.__name__:  # Python's own metaclass serves every enum.
+        return
+    look_up = metaclass.__getitem__
+
+    def look_up_or_refuse(backends: Any, name: str) -> Any:
+        if name == NAME:
+            raise ValueError(f"the {NAME} backend needs vLLM {_RELEASE}, but this is {version}")
+        return look_up(backends, name)
+
+    metaclass.__getitem__ = look_up_or_refuse

@@ -1,0 +1,1 @@
+"""The vLLM backend in a real vLLM, on a CPU."""
