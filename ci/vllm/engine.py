@@ -16,6 +16,7 @@ SETTINGS: dict[str, Any] = {
     "attention_backend": "ACCEL", "dtype": "float32", "enforce_eager": True, "max_model_len": 256,
     "block_size": 16, "max_num_batched_tokens": 32, "max_num_seqs": 4,
     "kv_cache_memory_bytes": 64 << 20, "compilation_config": {"custom_ops": ["none"]},
+    "kernel_config": {"enable_jit_warmup": False},  # That would run every sampler's C++.
 }  # fmt: skip
 
 Tokens = list[list[int]]

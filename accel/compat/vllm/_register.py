@@ -10,13 +10,14 @@ from ._rows import OWN_ROWS
 
 NAME = "ACCEL"
 _RELEASE = "0.35"  # vLLM's backend interface changes in most minor releases.
+_REGISTRY = "vllm.v1.attention.backends.registry"
 
 
 @functools.cache
 def register() -> None:
     """Makes `--attention-backend ACCEL` available. With no vLLM installed, it does nothing."""
     try:
-        registry = importlib.import_module("vllm.v1.attention.backends.registry")
+        registry = importlib.import_module(_REGISTRY)
     except ModuleNotFoundError:
         return
     version = importlib.import_module("vllm").__version__
@@ -24,8 +25,15 @@ def register() -> None:
         _refuse_when_chosen(registry, version)
         return
     registry.register_backend(NAME, f"{__package__}._backend.AccelBackend")
+    # A spawned worker unpickles its configuration before vLLM loads any plug-in there.
+    registry.AttentionBackendEnum[NAME].__reduce_ex__ = lambda _: (_registered_backend, ())
     for rows in OWN_ROWS:
         _register_cache_dtype(rows.format.name, rows.format.dtype)
+
+
+def _registered_backend() -> Any:
+    register()
+    return importlib.import_module(_REGISTRY).AttentionBackendEnum[NAME]
 
 
 def _register_cache_dtype(cache_dtype: str, storage: torch.dtype) -> None:
