@@ -18,7 +18,7 @@ from accel._quant.kv import Cache
 
 __all__ = ["attention", "decode_attention", "init_process_group"]
 
-_FOR_NEWEST_RANK = ("causal", "draft_mask", "sinks")
+_FOR_NEWEST_RANK = ("causal", "draft_mask", "draft_depths", "sinks")
 _BY_POSITION = ("window", "alibi_slopes", "align")
 _CONTEXT_OPTIONS = (
     "causal", "window", "alibi_slopes", "scale", "softcap", "sinks", "dropout_p", "return_lse",

@@ -51,6 +51,7 @@ def attention(q: Tensor, k: Cache, v: Cache, **options: Any) -> Any:
         softcap, alibi_slopes, bias: applied in this order, after the scale. `bias` is additive, or
             boolean with True for keep, and broadcasts to `[B, Hq, Sq, Sk]`.
         draft_mask: boolean `[B, Sq, Sq]`, True for keep, over each sequence's last Sq keys.
+        draft_depths: integer `[B, Sq]`. `window` and ALiBi then place draft tokens by their depth.
         sinks: `[Hq]` logits that join the softmax's denominator.
         prefixes: from `find_prefixes`. Each shared prefix is then read once; values are the same.
         dropout_p: the mask is drawn from torch's generator.

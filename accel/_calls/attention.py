@@ -30,6 +30,7 @@ class AttentionCall(NamedTuple):
     cu_seqlens_k: Tensor | None = None
     bias: Tensor | None = None
     draft_mask: Tensor | None = None
+    draft_depths: Tensor | None = None
     alibi_slopes: Tensor | None = None
     sinks: Tensor | None = None
     prefixes: Tensor | None = None
@@ -62,7 +63,10 @@ SCALAR_TYPES = dict(list(get_type_hints(AttentionCall).items())[TENSOR_COUNT:])
 OPTION_TENSORS = TENSOR_NAMES[3:]
 INPUTS = (*TENSOR_NAMES, "k_scales", "v_scales")
 """The names of the tensors that `tensors_of` returns, in order."""
-RANKS = {"block_table": 2, "bias": 4, "draft_mask": 3, "alibi_slopes": 2, "prefixes": 2}
+RANKS = {
+    "block_table": 2, "bias": 4, "draft_mask": 3, "draft_depths": 2, "alibi_slopes": 2,
+    "prefixes": 2,
+}  # fmt: skip
 """The rank at which a kernel sees each optional tensor. Unlisted tensors have rank 1."""
 _DEFAULTS = tuple(AttentionCall._field_defaults.items())
 SCORE_TERMS = ("softcap", "alibi_slopes", "bias")
@@ -104,6 +108,7 @@ class Options(TypedDict, total=False):
     cu_seqlens_k: Tensor | None
     bias: Tensor | None
     draft_mask: Tensor | None
+    draft_depths: Tensor | None
     alibi_slopes: Tensor | None
     sinks: Tensor | None
     prefixes: Tensor | None

@@ -19,7 +19,10 @@ from .prefixes import check_prefixes
 Call = TypeVar("Call", AttentionCall, AppendCall)
 Indices = Sequence[Tensor | None]
 
-INDICES = ("kv_lens", "kv_starts", "block_table", "cu_seqlens_q", "cu_seqlens_k", "prefixes")
+INDICES = (
+    "kv_lens", "kv_starts", "block_table", "cu_seqlens_q", "cu_seqlens_k", "prefixes",
+    "draft_depths",
+)  # fmt: skip
 _PADDING = -1
 """The length of a sequence that only pads an append's batch, and the number of a freed page."""
 _OPEN = 1 << 41  # A window's side that hides nothing.
@@ -88,13 +91,16 @@ def _check_each(info: Any, axes: Any, kind: str, indices: Any, sizes: list[int])
 
 
 def _check_attention(indices: Indices, sizes: Sequence[int]) -> None:
-    kv_lens, kv_starts, table, q_offsets, k_offsets, prefixes = indices
+    kv_lens, kv_starts, table, q_offsets, k_offsets, prefixes, depths = indices
     batch, queries, slots, max_queries, max_keys, pages, page_size, bottom_right, left, right = (
         sizes
     )
     counts = [queries] * batch
     if q_offsets is not None:
         counts = _packed_lengths("_q", q_offsets, queries, max_queries)
+    if depths is not None:  # A token's ancestors come before it, so token i has at most i.
+        for b, count in enumerate(counts):
+            _check_range(f"draft_depths[{b}]", depths[b, :count], range(count))
     room = [slots] * batch
     if k_offsets is not None:
         room = _packed_lengths("_k", k_offsets, slots, max_keys)

@@ -17,7 +17,7 @@ that group starts in the last column; and the b-th sequence when they are sorted
 # The prefix is attended to with no mask and no positions, so it takes only these options.
 _SHARING_FEATURES = {
     "prefixes", "block_table", "kv_lens", "cu_seqlens_q", "max_seqlen_q", "scale", "causal",
-    "softcap", "sinks", "draft_mask", "return_lse", "out_dtype", QUANTIZED,
+    "softcap", "sinks", "draft_mask", "draft_depths", "return_lse", "out_dtype", QUANTIZED,
 }  # fmt: skip
 
 

@@ -211,6 +211,11 @@ def _check_score_terms(call: AttentionCall, spec: AttentionSpec) -> None:
     if call.draft_mask is not None:
         queries = ("queries", spec.max_queries)
         check_shape("draft_mask", call.draft_mask, ("batch", spec.batch), queries, queries)
+    if call.draft_depths is not None:
+        if call.draft_mask is None or call.align != "bottom_right":
+            raise ValueError("draft_depths: expected a draft_mask too, and align='bottom_right'")
+        rows = ("batch", spec.batch), ("queries", spec.max_queries)
+        check_shape("draft_depths", call.draft_depths, *rows)
     if call.bias is not None:
         shape, full = (call.bias.shape, (spec.batch, spec.q_heads, spec.max_queries, spec.max_keys))
         if len(shape) > 4 or any(

@@ -128,6 +128,12 @@ def with_every_term(call: AttentionCall) -> AttentionCall:
     )
 
 
+def as_a_tree(call: AttentionCall) -> AttentionCall:
+    """`with_every_term`, and two draft tokens at each depth."""
+    depths = torch.arange(call.q.shape[1], device=call.q.device) // 2
+    return with_every_term(call)._replace(draft_depths=depths.expand(len(call.q), -1))
+
+
 def packed_and_masked(call: AttentionCall) -> AttentionCall:
     """Packs the sequences, and adds a boolean mask. The workload must not be paged."""
     sequences = torch.arange(len(call.q) + 1, device=call.q.device)

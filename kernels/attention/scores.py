@@ -14,6 +14,8 @@ from .softmax import exp
 @triton.jit
 def visible_keys(args: Args, seq: SeqInfo, first_query: tl.tensor, last_query: tl.tensor) -> Any:
     """The keys [start, end) in the windows of a run of queries. The range may be empty."""
+    if args.ptr.draft_depths is not None:  # Any draft token may be as shallow as the first.
+        first_query *= 0
     start = tl.maximum(seq.diagonal + first_query - args.term.left, seq.shared)
     end = tl.minimum(seq.diagonal + last_query + args.term.right + 1, seq.k_len)
     return start, end
@@ -65,6 +67,27 @@ def bias_offsets(
 
 
 @triton.jit
+def _positions(args: Args, seq: SeqInfo, keys: tl.tensor) -> tl.tensor:
+    """Where keys sit in the text: at their slots, or in a tree of draft tokens by their depths."""
+    if args.ptr.draft_depths is not None:
+        stride, draft = args.stride.draft_depths, keys - seq.diagonal
+        is_draft = (draft >= 0) & (draft < args.size.max_queries) & (keys < seq.k_len)
+        row = args.ptr.draft_depths + offset(tl.minimum(seq.number, args.size.batch - 1), stride[0])
+        depth = tl.load(row + offset(draft, stride[1]), is_draft, other=0)
+        keys = tl.where(is_draft, seq.diagonal + depth.to(tl.int32), keys)
+    return keys
+
+
+@triton.jit
+def _distances(
+    args: Args, seq: SeqInfo, rows: Rows, keys: tl.tensor, KEYS_FIRST: tl.constexpr
+) -> tl.tensor:
+    """How far each key lies behind each query."""
+    queries = _positions(args, seq, seq.diagonal + rows.query)
+    return by_row(queries, KEYS_FIRST) - by_key(_positions(args, seq, keys), KEYS_FIRST)
+
+
+@triton.jit
 def score_tile(
     args: Args,
     seq: SeqInfo,
@@ -82,6 +105,8 @@ def score_tile(
     # One unsigned comparison tests both ends of the window.
     past_first = by_key(keys, KEYS_FIRST) - by_row(first_key, KEYS_FIRST)
     keep = past_first.to(tl.uint32) < by_row(count, KEYS_FIRST).to(tl.uint32)
+    if args.ptr.draft_depths is not None:
+        keep &= _distances(args, seq, rows, keys, KEYS_FIRST) <= term.left
 
     if args.term.softcap is not None:
         scores = term.softcap * _tanh(scores * (1.0 / term.softcap))
@@ -89,7 +114,7 @@ def score_tile(
         b = tl.minimum(seq.number, args.size.batch - 1)  # Padding forms sequences past the batch.
         slopes = ptr.alibi_slopes + offset(b, stride.alibi_slopes[0])
         slope = tl.load(slopes + offset(rows.head, stride.alibi_slopes[1])).to(tl.float32)
-        distance = by_row(seq.diagonal + rows.query, KEYS_FIRST) - by_key(keys, KEYS_FIRST)
+        distance = _distances(args, seq, rows, keys, KEYS_FIRST)
         scores -= by_row(slope, KEYS_FIRST) * tl.abs(distance).to(tl.float32)
     if args.ptr.bias is not None:
         address = ptr.bias + bias_offsets(args, stride.bias, seq, rows, keys, KEYS_FIRST)

@@ -179,10 +179,12 @@ def _block(
     if left is not None or right is not None or call.alibi_slopes is not None:
         position = torch.arange(queries.start, queries.stop, device=device).view(1, 1, 1, -1, 1)
         distance = position + diagonal - torch.arange(keys.start, keys.stop, device=device)
-        if left is not None:
-            conditions.append(distance <= left)
         if right is not None:
             conditions.append(distance >= -right)
+        if call.draft_depths is not None:
+            distance = _tree_distance(call.draft_depths, group, queries, keys)
+        if left is not None:
+            conditions.append(distance <= left)
         if call.alibi_slopes is not None:
             slopes = call.alibi_slopes.expand(spec.batch, -1)[group.sequences]
             slopes = slopes.to(accumulator(spec.dtype)).unflatten(1, heads)
@@ -234,9 +236,22 @@ def _heads_first(cache: Cache, keys: slice, dtype: torch.dtype) -> Tensor:
 
 def _draft_keep(draft_mask: Tensor, group: SequenceGroup, queries: slice, keys: slice) -> Tensor:
     mask = draft_mask[group.sequences, None, None, queries]
-    key = torch.arange(keys.start, keys.stop, device=mask.device).view(1, 1, 1, 1, -1)
-    column = (key - _per_sequence(group.first_draft)).expand(*mask.shape[:-1], -1)
+    column = _draft_columns(group, keys).expand(*mask.shape[:-1], -1)
     return mask.gather(-1, column.clamp(0, mask.shape[-1] - 1)) | (column < 0)
+
+
+def _tree_distance(depths: Tensor, group: SequenceGroup, queries: slice, keys: slice) -> Tensor:
+    """How far each key lies behind each query, with draft tokens placed by their depths."""
+    depths = depths[group.sequences, None, None, None]
+    column = _draft_columns(group, keys).expand(*depths.shape[:-1], -1)
+    key_depths = depths.gather(-1, column.clamp(0, depths.shape[-1] - 1))
+    return depths.mT[..., queries, :] - torch.where(column < 0, column, key_depths)
+
+
+def _draft_columns(group: SequenceGroup, keys: slice) -> Tensor:
+    """Each key's index among the draft tokens, which is negative for the keys before them."""
+    key = torch.arange(keys.start, keys.stop, device=group.q.device).view(1, 1, 1, 1, -1)
+    return key - _per_sequence(group.first_draft)
 
 
 def _trim_to_window(
@@ -244,7 +259,8 @@ def _trim_to_window(
 ) -> tuple[slice, int | None, int | None]:
     """The keys that `queries` can see, and the sides of the window that still need a mask."""
     first, last = diagonal + queries.start, diagonal + queries.stop - 1
-    start = 0 if spec.left is None else min(max(first - spec.left, 0), keys)
+    shallowest = diagonal if spec.uses("draft_depths") else first
+    start = 0 if spec.left is None else min(max(shallowest - spec.left, 0), keys)
     end = keys if spec.right is None else max(min(last + spec.right + 1, keys), start)
     left = spec.left if spec.left is not None and last - spec.left > start else None
     right = spec.right if spec.right is not None and first + spec.right + 1 < end else None

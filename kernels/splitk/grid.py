@@ -54,7 +54,7 @@ def choose_grid(
     spec: AttentionSpec, num_splits: int | None, rows: int, config: Config, compute_units: int
 ) -> SplitKGrid:
     items, keys = most_items(spec, rows), spec.max_keys
-    if spec.left is not None and spec.right is not None:
+    if spec.left is not None and spec.right is not None and not spec.uses("draft_depths"):
         # A batch-invariant bound must not be below `sequence_work`'s, which adds rows, not queries.
         queries = rows if spec.uses("batch_invariant") else cdiv(rows, spec.group)
         keys = min(keys, spec.left + spec.right + queries)

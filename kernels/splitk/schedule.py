@@ -39,7 +39,9 @@ class SequenceWork(NamedTuple):
 @triton.jit
 def sequence_work(args: Args, seq: SeqInfo, C: tl.constexpr) -> SequenceWork:
     start, end = visible_keys(args, seq, 0, seq.q_len - 1)
-    keys = tl.minimum(tl.maximum(end - start, 0), args.term.left + args.term.right + C.rows)
+    keys = tl.maximum(end - start, 0)
+    if args.ptr.draft_depths is None:  # With depths, every tile starts at the first query's window.
+        keys = tl.minimum(keys, args.term.left + args.term.right + C.rows)
     key_tiles = _tiles(keys, C.block_n)
     q_tiles, item_units = _tiles(seq.q_len * C.group, C.rows), key_tiles + 1
     if args.grid.splits is not None:

@@ -46,6 +46,7 @@ def checks() -> list[Check]:
         (Workload((4099,), 8, 1, 64, torch.float32, page_size=16), as_given),
         (Workload(ragged, 8, 2, 256, half, page_size=16), as_given),
         (Workload(ragged, 8, 2, 64, half, queries=9, page_size=48), samples.with_every_term),
+        (Workload(ragged, 8, 2, 64, half, queries=9, page_size=16), samples.as_a_tree),
         (Workload(ragged, 6, 2, 72, half, queries=3), samples.packed_and_masked),
         (Workload((700, 700), 8, 2, 64, half), samples.batch_invariant),
         (Workload(ragged, 16, 1, 576, half, page_size=64, value_dim=512), as_given),

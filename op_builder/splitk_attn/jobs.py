@@ -92,6 +92,7 @@ def coverage_cases() -> list[tuple[Workload, Variation]]:
     cases: list[tuple[Workload, Variation]] = [
         (usual, as_given),
         (replace(usual, dtype=torch.float16, page_size=16), samples.with_every_term),
+        (replace(usual, queries=4, page_size=16), samples.as_a_tree),
         (replace(usual, q_heads=24, head_dim=72), samples.packed_and_masked),
         (usual, samples.without_lengths),
         (replace(usual, head_dim=16), _unaligned_and_huge),

@@ -93,6 +93,23 @@ def test_prefixes_are_never_stale(events):
         assert torch.equal(found[:, PAGES], expected[:, PAGES])
 
 
+def test_requests_whose_prompts_ran_alone_do_not_inherit_prefixes():
+    scheduler, prefixes = Scheduler(), Prefixes(2, PAGE, torch.device("cpu"))
+    for index in range(2):
+        scheduler.admit(index, 0)
+    for _ in range(2):
+        assert prefixes.of(scheduler.step())[:, PAGES].tolist() == [2, 2]
+    successors = {}
+    for index in range(2):
+        scheduler.requests = {}
+        scheduler.admit(index, family=index)
+        for _ in range(2):
+            assert prefixes.of(scheduler.step()) is None
+        successors |= scheduler.requests
+    scheduler.requests = successors
+    assert prefixes.of(scheduler.step())[:, PAGES].tolist() == [0, 0]
+
+
 def test_prefixes_keep_their_address_and_are_not_found_again_while_a_batch_decodes():
     scheduler, prefixes = Scheduler(), Prefixes(4, PAGE, torch.device("cpu"))
     for index in range(3):

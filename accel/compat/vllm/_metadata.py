@@ -32,14 +32,20 @@ class AccelMetadataBuilder(AttentionMetadataBuilder):  # type: ignore[misc]
         self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device
     ) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
-        layers = vllm_config.compilation_config.static_forward_context
+        layers = [vllm_config.compilation_config.static_forward_context[x] for x in layer_names]
         can_share = (
             vllm_config.cache_config.enable_prefix_caching
             and not envs.VLLM_BATCH_INVARIANT
-            and any(layers[name].impl.can_share_prefixes for name in layer_names)
+            and not vllm_config.parallel_config.use_ubatching  # A builder would miss some steps.
+            and any(x.impl.can_share_prefixes and not x.is_draft_layer for x in layers)
         )
         most = vllm_config.scheduler_config.max_num_seqs
         self._prefixes = Prefixes(most, kv_cache_spec.block_size, device) if can_share else None
+        # A drafter's fused graph replays without `build`, which would leave prefixes stale.
+        self.supports_draft_decode_metadata_update = not can_share
+
+    def update_draft_decode_metadata(self, metadata: AccelMetadata) -> None:
+        """Without prefixes, the metadata holds only tensors that vLLM itself updates in place."""
 
     def build(
         self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False

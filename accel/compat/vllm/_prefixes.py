@@ -1,4 +1,4 @@
-"""A step's shared prefixes, found again only when its requests change."""
+"""A step's shared prefixes, kept while the same requests are known to go on decoding."""
 
 from typing import Any, NamedTuple
 
@@ -7,6 +7,8 @@ from torch import Tensor
 
 import accel
 from accel._calls.prefixes import COLUMNS
+
+_MOST_ENTRIES = 1 << 20  # Of the block table, as searching takes about 50 bytes for each.
 
 
 class _Decodes(NamedTuple):
@@ -28,18 +30,20 @@ class Prefixes:
 
     def of(self, step: Any) -> Tensor | None:
         """`step` is vLLM's `CommonAttentionMetadata`."""
-        rows = len(step.seq_lens)
+        rows, (before, after) = len(step.seq_lens), _before_and_after(step)
+        # Decoding never changes a full page, and a new request in an old one's row has a prompt.
+        is_unchanged = before is not None and before == self._last
+        self._last = after
+        if not is_unchanged:
+            self._buffer.zero_()  # A drafter's graph may read more rows than this step has.
         if not 1 < rows <= len(self._buffer):
             return None
-        found = self._buffer[:rows]
-        before, after = _before_and_after(step)
-        # Decoding never changes a full page, and a new request in an old one's row has a prompt.
-        if before is None or before != self._last:
-            pages = step.block_table_tensor[:, : step.max_seq_len // self._page_size]
+        if not is_unchanged:
+            width = min(step.max_seq_len // self._page_size, _MOST_ENTRIES // rows)
+            pages = step.block_table_tensor[:, :width]
             cached = step.seq_lens - step.query_start_loc.diff()
-            found.copy_(accel.find_prefixes(pages, cached, self._page_size))
-        self._last = after
-        return found
+            self._buffer[:rows] = accel.find_prefixes(pages, cached, self._page_size)
+        return self._buffer[:rows]
 
 
 def _before_and_after(step: Any) -> tuple[_Decodes, _Decodes] | tuple[None, None]:

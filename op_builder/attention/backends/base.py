@@ -19,8 +19,8 @@ SHARED_FEATURES = frozenset(
     {
         "kv_lens", "kv_starts", "block_table", "cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q",
         "max_seqlen_k", "scale", "causal", "window", "align", "bias", "alibi_slopes", "softcap",
-        "draft_mask", "sinks", "return_lse", "num_splits", "batch_invariant", "prefixes",
-        QUANTIZED,
+        "draft_mask", "draft_depths", "sinks", "return_lse", "num_splits", "batch_invariant",
+        "prefixes", QUANTIZED,
     }
 )  # fmt: skip
 

@@ -22,6 +22,7 @@ def why_not(spec: AttentionSpec) -> list[str]:
     limits = {
         f"head sizes over {MAX_HEAD_DIM}": max(spec.head_dim, spec.value_dim) > MAX_HEAD_DIM,
         "num_splits": spec.uses("num_splits"),
+        "draft_depths": spec.uses("draft_depths"),
         QUANTIZED: spec.uses(QUANTIZED) and bool(needs),
     }
     reasons = [f"does not support {needs} with {name}" for name, is_hit in limits.items() if is_hit]

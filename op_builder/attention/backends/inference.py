@@ -125,8 +125,9 @@ def _prefix_stage(call: AttentionCall, device: Device, queries: int, on_hopper: 
 
     def unmasked(call: AttentionCall) -> AttentionCall:
         return call._replace(
-            causal=False, draft_mask=None, sinks=None, return_lse=True, out_dtype=torch.float32
-        )
+            causal=False, draft_mask=None, draft_depths=None, sinks=None, return_lse=True,
+            out_dtype=torch.float32,
+        )  # fmt: skip
 
     sample, part = unmasked(call), Part(prefix_queries=queries)
     spec = validate(sample)
