@@ -39,7 +39,7 @@ def attend_by_heads(
     def to_own_tokens(x: Tensor) -> Tensor:
         """From all the tokens of this rank's heads to all the heads of this rank's tokens."""
         rows: Tensor = AllToAll.apply(x.movedim(-3, 0), lengths, alike, group)  # type: ignore[no-untyped-call]
-        by_rank = rows.unflatten(0, (ranks, lengths[rank]))
+        by_rank: Tensor = rows.unflatten(0, (ranks, lengths[rank]))
         return by_rank.movedim((0, 1), (-3, -4)).flatten(-3, -2).contiguous()
 
     result = api.attention(q, k, v, **options)
