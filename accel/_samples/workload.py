@@ -129,9 +129,10 @@ def with_every_term(call: AttentionCall) -> AttentionCall:
 
 
 def as_a_tree(call: AttentionCall) -> AttentionCall:
-    """`with_every_term`, and two draft tokens at each depth."""
+    """Two draft tokens at each depth, under the terms that depend on depth."""
     depths = torch.arange(call.q.shape[1], device=call.q.device) // 2
-    return with_every_term(call)._replace(draft_depths=depths.expand(len(call.q), -1))
+    masked = with_every_term(call)._replace(bias=None, softcap=None, sinks=None)
+    return masked._replace(draft_depths=depths.expand(len(call.q), -1))
 
 
 def packed_and_masked(call: AttentionCall) -> AttentionCall:

@@ -79,15 +79,6 @@ def _positions(args: Args, seq: SeqInfo, keys: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _distances(
-    args: Args, seq: SeqInfo, rows: Rows, keys: tl.tensor, KEYS_FIRST: tl.constexpr
-) -> tl.tensor:
-    """How far each key lies behind each query."""
-    queries = _positions(args, seq, seq.diagonal + rows.query)
-    return by_row(queries, KEYS_FIRST) - by_key(_positions(args, seq, keys), KEYS_FIRST)
-
-
-@triton.jit
 def score_tile(
     args: Args,
     seq: SeqInfo,
@@ -97,6 +88,7 @@ def score_tile(
     scores: tl.tensor,
     IS_EDGE: tl.constexpr = True,
     KEYS_FIRST: tl.constexpr = False,
+    HAS_DRAFTS: tl.constexpr = True,
 ) -> tl.tensor:
     """Masks only an edge tile: one with keys that some row may not see, or any tile with a bias."""
     ptr, stride, term = args.ptr, args.stride, args.term
@@ -105,8 +97,10 @@ def score_tile(
     # One unsigned comparison tests both ends of the window.
     past_first = by_key(keys, KEYS_FIRST) - by_row(first_key, KEYS_FIRST)
     keep = past_first.to(tl.uint32) < by_row(count, KEYS_FIRST).to(tl.uint32)
+    query_at = _positions(args, seq, seq.diagonal + rows.query)
+    key_at = _positions(args, seq, keys) if HAS_DRAFTS else keys
     if args.ptr.draft_depths is not None:
-        keep &= _distances(args, seq, rows, keys, KEYS_FIRST) <= term.left
+        keep &= by_key(key_at, KEYS_FIRST) >= by_row(query_at - term.left, KEYS_FIRST)
 
     if args.term.softcap is not None:
         scores = term.softcap * _tanh(scores * (1.0 / term.softcap))
@@ -114,7 +108,7 @@ def score_tile(
         b = tl.minimum(seq.number, args.size.batch - 1)  # Padding forms sequences past the batch.
         slopes = ptr.alibi_slopes + offset(b, stride.alibi_slopes[0])
         slope = tl.load(slopes + offset(rows.head, stride.alibi_slopes[1])).to(tl.float32)
-        distance = _distances(args, seq, rows, keys, KEYS_FIRST)
+        distance = by_row(query_at, KEYS_FIRST) - by_key(key_at, KEYS_FIRST)
         scores -= by_row(slope, KEYS_FIRST) * tl.abs(distance).to(tl.float32)
     if args.ptr.bias is not None:
         address = ptr.bias + bias_offsets(args, stride.bias, seq, rows, keys, KEYS_FIRST)

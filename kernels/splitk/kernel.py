@@ -48,7 +48,7 @@ def _fold_keys(
             k = load_keys(args, place, C)
             product = multiply(args, q, k, place, C)
         v = k[0] if C.v_in_k else load_values(args, place, keys < end, C)
-        scores = score_tile(args, seq, rows, keys, end, product)
+        scores = score_tile(args, seq, rows, keys, end, product, HAS_DRAFTS=HAS_DRAFTS)
         if HAS_DRAFTS:
             scores = apply_draft_mask(args, seq, rows, keys, scores)
         if C.v.is_plain:
