@@ -23,6 +23,8 @@ INDICES = (
     "kv_lens", "kv_starts", "block_table", "cu_seqlens_q", "cu_seqlens_k", "prefixes",
     "draft_depths",
 )  # fmt: skip
+# torch 2.8 cannot trace a named tuple's `_fields`.
+_FIELDS = {"attention": AttentionCall._fields, "append": AppendCall._fields}
 _PADDING = -1
 """The length of a sequence that only pads an append's batch, and the number of a freed page."""
 _OPEN = 1 << 41  # A window's side that hides nothing.
@@ -59,7 +61,7 @@ def _checked(call: Call, kind: str, names: Sequence[str], sizes: list[int]) -> C
         return call
     if torch.compiler.is_compiling():
         # The compiler would drop an op whose result is unused, so add its 0 to each index.
-        zero, pairs = _check_op(kind, indices, sizes), zip(call._fields, tuple(call), strict=True)
+        zero, pairs = _check_op(kind, indices, sizes), zip(_FIELDS[kind], tuple(call), strict=True)
         fields: Any = [x + zero if name in names and x is not None else x for name, x in pairs]
         return type(call)(*fields)
     if SUBCLASSES not in context_needs(given):  # A fake or a sharded tensor has no values to read.

@@ -23,6 +23,7 @@ _functorch = torch._C._functorch
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled  # Faster than a per-device query.
 shares_storage = torch._C._is_alias_of  # type: ignore[attr-defined]
 _is_key_included = torch._C._dispatch_tls_is_dispatch_key_included
+_is_dynamo_compiling = torch.compiler.is_dynamo_compiling
 _PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
 
 
@@ -40,7 +41,10 @@ def has_tangents(tensors: Sequence[torch.Tensor | None]) -> bool:
 
 def is_watched() -> bool:
     """Whether a tracer or dispatch mode is active. Either sees torch ops, but no raw launch."""
-    return torch._C._len_torch_dispatch_stack() > 0 or _is_key_included(_PRE_DISPATCH)
+    if torch._C._len_torch_dispatch_stack() > 0:
+        return True
+    # After a graph break Dynamo compiles this frame, and torch 2.8's fails on a dispatch key.
+    return not _is_dynamo_compiling() and _is_key_included(_PRE_DISPATCH)
 
 
 def is_lazy(tensor: torch.Tensor) -> bool:

@@ -6,7 +6,14 @@ from accel._calls.attention import AttentionCall
 from accel._calls.schema import flatten
 from tests.support import oracle
 from tests.support.caches import in_kind, same_bits
-from tests.support.harness import assert_lse_matches, assert_matches, ints, qkv, randn
+from tests.support.harness import (
+    as_dynamo_reports,
+    assert_lse_matches,
+    assert_matches,
+    ints,
+    qkv,
+    randn,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore::accel.FallbackWarning")
 
@@ -72,7 +79,7 @@ def test_gradients_in_one_graph(is_ragged, backend):
 
 def test_a_forced_backend_still_refuses_gradients():
     attend = compiled(lambda *x: accel.attention(*x, num_splits=2, backend="triton"))
-    with pytest.raises(Exception, match="does not support gradients"):
+    with pytest.raises(Exception, match=as_dynamo_reports("does not support gradients")):
         attend(*(x.requires_grad_() for x in qkv()))
 
 

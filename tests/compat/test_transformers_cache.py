@@ -121,14 +121,14 @@ def test_hybrid_and_mla_models_have_their_attention_layers_rounded(kind, capacit
     model, eager, ids, mask = tiny(kind), tiny(kind, "eager"), tokens(13), padding("left", 13)
 
     def run(model, cache):
-        in_pieces(model, ids.flip(1), None, cache)
-        cache.reset()
         logits = in_pieces(model, ids[:, :12], mask, cache, [8, 1, 3])
         cache.reorder_cache(ints([1, 0], torch.int64))
         last = in_pieces(model, ids[:, 12:].flip(0), None, cache, [1])
         return torch.cat([logits, last], 1)
 
     cache = QuantizedKVCache(model.config, "int4", capacity=capacity, recent=0)
+    in_pieces(model, ids.flip(1), None, cache)
+    cache.reset()
     assert_same(run(model, cache), run(eager, Rounded("int4", config=eager.config)), mask)
     assert cache.get_seq_length() == 13
     assert cache.layers[-1].keys.format == "int4"

@@ -130,6 +130,7 @@ def spoilt_calls(draw):
 
 
 @pytest.mark.cpu_only  # A bad call can end a GPU's context.
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="torch's own function crashes on some calls")
 @settings(seeded, max_examples=300)
 @given(spoilt_calls())
 def test_a_call_fails_exactly_when_torchs_does(call):

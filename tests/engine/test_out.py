@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import accel
-from tests.support.harness import DEVICE, KERNELS, NAN, ints, qkv, randn
+from tests.support.harness import DEVICE, KERNELS, NAN, as_dynamo_reports, ints, qkv, randn
 
 backends = pytest.mark.parametrize("backend", [*KERNELS, "sdpa"])
 PLACES = {
@@ -84,7 +84,8 @@ def test_out_follows_autocast_and_out_dtype_and_may_be_none():
 def test_a_bad_out_is_named(error, message, out, is_trained, is_compiled):
     q, k, v = qkv()
     run = accel.attention
-    if is_compiled:  # Dynamo wraps the error, and keeps its message.
+    if is_compiled:
+        message = as_dynamo_reports(message)
         torch.compiler.reset()
         run, error = torch.compile(run, backend="eager", fullgraph=True), RuntimeError
     with pytest.raises(error, match=message):

@@ -62,6 +62,11 @@ def assert_lse_matches(lse, expected):
     torch.testing.assert_close(lse.double(), expected.double(), atol=2e-4, rtol=1e-5)
 
 
+def as_dynamo_reports(message):
+    """With `fullgraph=True`, Dynamo wraps an error, and keeps its message only after torch 2.8."""
+    return message if torch.__version__ >= "2.9" else "Observed exception"
+
+
 @dataclass(frozen=True)
 class Harness:
     backend: str
