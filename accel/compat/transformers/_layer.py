@@ -11,8 +11,9 @@ from transformers.utils.import_utils import is_tracing
 
 import accel
 from accel._quant.kv import Cache, parts_of, rearranged
+from accel.kernels.runtime.sizes import next_power_of_2
 from ._length import DeviceLength, Length
-from ._slots import dequantized, gathered, power_of_two, resized, round_up, with_rows, write
+from ._slots import dequantized, gathered, resized, round_up, with_rows, write
 from ._stored import Stored
 
 _GROWTH_STEP = 64
@@ -151,7 +152,7 @@ class Layer(CacheLayerMixin):  # type: ignore[misc]
             return self._capacity
         recorded = end - self._recorded_from if self.record_past else 0
         # By doubling, a long recording copies the ring only a few times.
-        spare = _RING_SPARE if recorded <= _RING_SPARE else power_of_two(recorded)
+        spare = _RING_SPARE if recorded <= _RING_SPARE else next_power_of_2(int(recorded))
         return min(self._capacity, round_up(self._window - 1 + spare, _RING_STEP))
 
     def _sizes_for(self, tokens: int) -> tuple[int, int]:
@@ -160,7 +161,7 @@ class Layer(CacheLayerMixin):  # type: ignore[misc]
         if self._window is None or slots == self._capacity:
             return slots, slots
         if self._window - 1 + tokens > slots:  # A kernel is compiled for each page size.
-            slots = power_of_two(self._window - 1 + tokens)
+            slots = next_power_of_2(int(self._window - 1 + tokens))
         # With a column to spare, the mask hook always gives a `Mask`, which says that it is local.
         return slots, round_up(self._capacity + 1, slots)
 

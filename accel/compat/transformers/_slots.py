@@ -8,17 +8,13 @@ from torch import Tensor
 
 import accel
 from accel._quant.kv import Cache, rearranged
+from accel.kernels.runtime.sizes import cdiv
 
 Pair = tuple[Cache, Cache]  # Keys and values.
 
 
 def round_up(count: int, step: int) -> int:
-    return -(-count // step) * step
-
-
-def power_of_two(count: int) -> int:
-    """The least power of two that is at least `count`."""
-    return 1 << (int(count) - 1).bit_length()
+    return cdiv(count, step) * step
 
 
 def ring_table(buffer: Cache, positions: int) -> Tensor | None:
@@ -31,7 +27,7 @@ def ring_table(buffer: Cache, positions: int) -> Tensor | None:
     if positions <= slots:
         return None
     rows = torch.arange(batch, dtype=torch.int32, device=buffer.device)
-    return rows[:, None].repeat(1, -(-positions // slots))
+    return rows[:, None].repeat(1, cdiv(positions, slots))
 
 
 def write(buffers: Pair, k: Tensor, v: Tensor, start: int | Tensor, positions: int) -> None:

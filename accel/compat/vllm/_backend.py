@@ -7,12 +7,11 @@ import torch
 from vllm.v1.attention.backend import AttentionBackend, AttentionType, MultipleOf
 from vllm.v1.kv_cache_interface import KVQuantMode
 
+from accel.kernels.runtime.sizes import MAX_BLOCK
 from ._impl import FP8_DTYPES, OWN_DTYPES, AccelImpl
 from ._metadata import AccelMetadataBuilder
 from ._register import NAME
 from ._rows import OWN_ROWS
-
-_MAX_HEAD_SIZE = 512
 
 
 class AccelBackend(AttentionBackend):  # type: ignore[misc]
@@ -47,11 +46,11 @@ class AccelBackend(AttentionBackend):  # type: ignore[misc]
 
     @classmethod
     def supports_head_size(cls, head_size: int) -> bool:
-        return head_size <= _MAX_HEAD_SIZE
+        return head_size <= MAX_BLOCK
 
     @classmethod
     def supports_head_size_v(cls, head_size: int, head_size_v: int) -> bool:
-        return head_size_v <= _MAX_HEAD_SIZE
+        return head_size_v <= MAX_BLOCK
 
     @classmethod
     def supports_attn_type(cls, attn_type: str) -> bool:

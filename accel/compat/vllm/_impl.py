@@ -35,9 +35,10 @@ class AccelImpl(AttentionImpl):  # type: ignore[misc]
         self.sinks = sinks
         self._has_cache = attn_type == AttentionType.DECODER
         self.can_share_prefixes = self._has_cache and not sliding_window and alibi_slopes is None
-        self._reach = sliding_window - 1 if sliding_window else None
         self._slopes = alibi_slopes
         self._options: dict[str, Any] = {"scale": scale, "softcap": logits_soft_cap or None}
+        if sliding_window:  # In a causal step, `causal` closes the right side.
+            self._options["window"] = sliding_window - 1, sliding_window - 1
         if envs.VLLM_BATCH_INVARIANT:  # With one split, chunking a prompt changes no bit either.
             self._options.update(batch_invariant=True, num_splits=1)
         # Making the views takes longer than a decode call. The keys are weak, because vLLM frees
@@ -80,8 +81,6 @@ class AccelImpl(AttentionImpl):  # type: ignore[misc]
         else:
             k, v = key[:tokens], value[:tokens]
             layout = {"cu_seqlens_k": starts, "max_seqlen_k": longest}
-        if self._reach is not None:
-            layout["window"] = self._reach, 0 if step.causal else self._reach
         accel.attention(
             query[:tokens], k, v, cu_seqlens_q=starts, max_seqlen_q=longest, causal=step.causal,
             sinks=self.sinks, out=output[:tokens], **layout, **self._options,

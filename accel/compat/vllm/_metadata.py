@@ -36,7 +36,8 @@ class AccelMetadataBuilder(AttentionMetadataBuilder):  # type: ignore[misc]
         can_share = (
             vllm_config.cache_config.enable_prefix_caching
             and not envs.VLLM_BATCH_INVARIANT
-            and not vllm_config.parallel_config.use_ubatching  # A builder would miss some steps.
+            # A microbatch's builder sees only some steps, so its prefixes could go stale.
+            and not vllm_config.parallel_config.use_ubatching
             and any(x.impl.can_share_prefixes and not x.is_draft_layer for x in layers)
         )
         most = vllm_config.scheduler_config.max_num_seqs

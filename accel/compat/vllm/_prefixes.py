@@ -8,7 +8,8 @@ from torch import Tensor
 import accel
 from accel._calls.prefixes import COLUMNS
 
-_MOST_ENTRIES = 1 << 20  # Of the block table, as searching takes about 50 bytes for each.
+# `find_prefixes` needs about 50 bytes for each block-table entry, so it gets at most this many.
+_MOST_ENTRIES = 1 << 20
 
 
 class _Decodes(NamedTuple):

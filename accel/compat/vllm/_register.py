@@ -56,7 +56,7 @@ def _register_cache_dtype(cache_dtype: str, storage: torch.dtype) -> None:
 def _refuse_when_chosen(registry: Any, version: str) -> None:
     """Older releases cannot register a name, so the error comes from looking the name up."""
     metaclass: Any = type(getattr(registry, "AttentionBackendEnum", None))
-    if metaclass.__module__ != registry.__name__:  # Python's own metaclass serves every enum.
+    if metaclass.__module__ != registry.__name__:  # Patching Python's would change every enum.
         return
     look_up = metaclass.__getitem__
 
