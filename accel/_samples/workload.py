@@ -80,6 +80,7 @@ class Workload:
 
 META = torch.device("meta")
 JOB_LENS = (64, 64)  # Any lengths will do: they do not affect the compiled kernel.
+LONG_KEYS = 1 << 15  # Enough keys for one program that a sum which drifts fails its tolerance.
 COMMON_MODELS = [
     Workload(JOB_LENS, q_heads, dtype=dtype, page_size=16)
     for q_heads in (32, 64)
@@ -104,6 +105,10 @@ def without_lengths(call: AttentionCall) -> AttentionCall:
 
 def with_lse(call: AttentionCall) -> AttentionCall:
     return call._replace(return_lse=True)
+
+
+def in_one_split(call: AttentionCall) -> AttentionCall:
+    return call._replace(num_splits=1)
 
 
 def batch_invariant(call: AttentionCall) -> AttentionCall:

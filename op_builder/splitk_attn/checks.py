@@ -52,6 +52,7 @@ def checks() -> list[Check]:
         (Workload(ragged, 16, 1, 576, half, page_size=64, value_dim=512), as_given),
         (Workload((260, 700), 8, 2, 128, half, 65, 16), samples.as_mixed_step),
         (Workload((99, 70, 81), 8, 2, 64, half, page_size=16), samples.with_shared_prefix),
+        (Workload((samples.LONG_KEYS,), 4, 1, 64, half, cache="int4"), samples.in_one_split),
         *((Workload((300, 1), 8, 2, dtype=half, page_size=16, cache=x), with_lse) for x in CACHES),
     ]
     found = []

@@ -7,13 +7,14 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 import torch
+from torch import Tensor
 
 from accel._calls.attention import AttentionCall, Result
 from accel._calls.validate import validate
 from accel._platform.device import Device, capabilities
 from accel._platform.vendor import Options
 from accel._samples.timing import device_microseconds, distinct_calls
-from accel._samples.workload import Workload
+from accel._samples.workload import LONG_KEYS, Workload
 from accel._tuning.config import MIN_TILE, Config
 from accel._tuning.kernels import TuningKey
 from accel._tuning.lookup import find_row
@@ -91,27 +92,38 @@ class SplitKTuner(Tuner):
         self._calls = [distinct_calls(workload, torch_device) for workload in workloads]
         self._expected = [reference_output(copies[0]) for copies in self._calls]
         self._tolerance = TOLERANCE[workloads[0].dtype]
+        self._long = replace(workloads[0], lens=(LONG_KEYS,)).call(torch_device)
+        self._long_expected = reference_output(self._long)
 
     def launches(self, compiled: Config) -> list[Config]:
         return [replace(compiled, programs_per_unit=n) for n in programs_per_unit(compiled)]
 
     def _bind(
-        self, call: AttentionCall, config: Config
+        self, call: AttentionCall, config: Config, device: Device
     ) -> Callable[[AttentionCall], Result] | None:
         from accel.kernels.splitk.launch import SplitK
 
-        launch = SplitK(call, validate(call), self._device, config)
-        fits = launch.kernel.fits(self._device, self._torch_device)
+        launch = SplitK(call, validate(call), device, config)
+        fits = launch.kernel.fits(device, self._torch_device)
         return launch.bind() if fits and not launch.kernel.spills(self._torch_device) else None
 
+    def _checked(
+        self, call: AttentionCall, expected: Tensor, config: Config, device: Device
+    ) -> Callable[[AttentionCall], Result] | None:
+        run = self._bind(call, config, device)
+        if run is not None and not relative_error(run(call)[0], expected) <= self._tolerance:
+            self.wrong.append(config)
+            return None
+        return run
+
     def microseconds(self, config: Config, repeats: int) -> float | None:
+        # On a card of one compute unit, the same binary sums as many keys as on a huge cache.
+        narrow = replace(self._device, compute_units=1)
+        if self._checked(self._long, self._long_expected, config, narrow) is None:
+            return None
         times = []
         for copies, expected in zip(self._calls, self._expected, strict=True):
-            run = self._bind(copies[0], config)
-            if run is None:
-                return None
-            if not relative_error(run(copies[0])[0], expected) <= self._tolerance:
-                self.wrong.append(config)
+            if (run := self._checked(copies[0], expected, config, self._device)) is None:
                 return None
             thunks = [functools.partial(run, call) for call in copies]
             times.append(device_microseconds(thunks, self._torch_device, repeats))

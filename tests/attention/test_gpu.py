@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import accel
+from accel._quant.formats import FORMATS
 from accel._samples.caches import CACHES
 from accel._samples.workload import Workload
 from tests.support import oracle
@@ -236,3 +237,15 @@ def test_each_format_at_a_serving_size(triton, cache, queries, page_size):
     workload = Workload((20000, 0, 777, 4096), queries=queries, page_size=page_size, cache=cache)
     call = workload.call(DEVICE)
     triton.check(*call[:3], **call.options)
+
+
+@pytest.mark.parametrize("format", [None, *FORMATS])
+def test_a_million_keys_do_not_drift(triton, format):
+    """Sixteen splits are what eight KV heads get from one program on each of an H100's SMs."""
+    q = randn(1, 1, 4, 128, dtype=BF16)
+    k, v = torch.randn(2, 1, 1 << 20, 1, 128, dtype=BF16, device=DEVICE)
+    k, v = (accel.quantize_kv(x, format) if format else x for x in (k, v))
+    out = triton(q, k, v, num_splits=16, out_dtype=torch.float32)
+    keys, values = ((x.dequantize() if format else x)[0, :, 0] for x in (k, v))
+    expected = (q[0, 0].double() @ keys.double().T / 128**0.5).softmax(1) @ values.double()
+    assert (out[0, 0] - expected).norm() / expected.norm() < (2e-3 if format else 3e-3)

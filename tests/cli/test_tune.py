@@ -23,17 +23,19 @@ from accel.op_builder.splitk_attn import tune as splitk_tune
 CARD = replace(TARGETS["sm86"], arch="sm87", name="Test card", compute_units=2)
 SLOW, FAST = Config(16, 16, 4, 1, 2), Config(16, 32, 4, 1, 2)
 ARGUMENTS = ["tune", "--batch", "1", "--keys", "40"]
+LONG_KEYS = 48
 
 
 @pytest.fixture
 def bench(tmp_path, monkeypatch):
     """Two classes to tune. FAST is the fastest, at three programs for each unit."""
-    state = SimpleNamespace(config=None, wrong=None, on_timing=lambda: None)
+    state = SimpleNamespace(config=None, wrong=None, wrong_from=0, on_timing=lambda: None)
     bind = splitk_tune.SplitKTuner._bind
 
-    def watched_bind(self, call, config):
-        state.config, run = config, bind(self, call, config)
+    def watched_bind(self, call, config, device):
+        state.config, run = config, bind(self, call, config, device)
         is_wrong = replace(config, programs_per_unit=2) == state.wrong
+        is_wrong &= call.kv_lens.max().item() >= state.wrong_from
         return (lambda p: (run(p)[0] * 1.1, None)) if is_wrong else run
 
     def clock(*_):
@@ -47,6 +49,7 @@ def bench(tmp_path, monkeypatch):
     tune_workload = splitk_tune.Workload
     monkeypatch.setenv("ACCEL_TUNING_DIR", str(tmp_path))
     monkeypatch.setattr(splitk_tune, "Workload", workload)
+    monkeypatch.setattr(splitk_tune, "LONG_KEYS", LONG_KEYS)
     monkeypatch.setattr(splitk_tune, "_STANDARD", ((16, 1),))
     monkeypatch.setattr(splitk_tune, "_STANDARD_QUANTISED", ())
     monkeypatch.setattr(tune, "describe", lambda _: CARD)
@@ -86,8 +89,9 @@ def test_a_new_process_would_use_what_was_saved(bench, tmp_path, monkeypatch):
     assert find_row(CARD, row.op, row.key) == row
 
 
-def test_a_wrong_result_loses_however_fast(bench, capsys):
-    bench.wrong = FAST
+@pytest.mark.parametrize("keys", [0, LONG_KEYS], ids=["always", "on a long cache"])
+def test_a_wrong_result_loses_however_fast(bench, capsys, keys):
+    bench.wrong, bench.wrong_from = FAST, keys
     assert main(ARGUMENTS) == 0
     assert saved()[0].config == replace(SLOW, programs_per_unit=3)
     assert f"{replace(FAST, programs_per_unit=1)} gave a wrong result" in capsys.readouterr().err
