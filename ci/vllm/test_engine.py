@@ -9,11 +9,10 @@ import torch
 import transformers
 
 from .engine import SMOLLM2, Tokens, generate, greedy_choices
+from .models import random_prompts, tiny
 
 _SHARED = "You answer questions about rivers, mountains and the weather in plain words. " * 3
 _TEXTS = "Water boils at", _SHARED + "The longest river is", "def gcd(a, b):", _SHARED + "Snow is"
-_SIZES = {"vocab_size": 96, "hidden_size": 128, "num_attention_heads": 4, "num_hidden_layers": 2}
-_LLAMA = _SIZES | {"num_key_value_heads": 2, "intermediate_size": 64, "initializer_range": 0.2}
 _WINDOWS = {"sliding_window": 20, "layer_types": ["sliding_attention", "full_attention"]}
 
 
@@ -21,23 +20,6 @@ _WINDOWS = {"sliding_window": 20, "layer_types": ["sliding_attention", "full_att
 def smollm2() -> tuple[Any, Tokens]:
     model = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype="float32")
     return model, transformers.AutoTokenizer.from_pretrained(SMOLLM2)(list(_TEXTS)).input_ids
-
-
-def tiny(kind: str, folder: Path, **options: Any) -> Any:
-    torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(kind, tie_word_embeddings=False, **options)
-    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
-    for name, weight in model.named_parameters():
-        if name.endswith("sinks"):
-            weight.detach().uniform_(2, 8)
-    model.save_pretrained(folder)
-    return model.eval()
-
-
-def random_prompts(*lengths: int) -> Tokens:
-    """Those of 32 tokens or more begin with the same two pages."""
-    shared = torch.randint(3, 96, (32,)).tolist()
-    return [(shared * (n >= 32) + torch.randint(3, 96, (n,)).tolist())[:n] for n in lengths]
 
 
 def test_chunked_prefill_a_mixed_batch_and_a_prefix_hit(smollm2: tuple[Any, Tokens]) -> None:
@@ -62,7 +44,7 @@ def test_a_quantised_cache(smollm2: tuple[Any, Tokens], format: str, least: floa
 
 @pytest.mark.parametrize("tensor_parallel_size", [1, 2])
 def test_windows_and_sinks(tmp_path: Path, tensor_parallel_size: int) -> None:
-    model = tiny("granite_swa", tmp_path, **_LLAMA, **_WINDOWS, attention_multiplier=0.1)
+    model = tiny("granite_swa", tmp_path, **_WINDOWS, attention_multiplier=0.1)
     prompts = random_prompts(70, 5, 45)
     (run,) = generate(str(tmp_path), prompts, 40, tensor_parallel_size=tensor_parallel_size)
     assert run.tokens == greedy_choices(model, prompts, run.tokens)
@@ -73,13 +55,13 @@ def test_windows_and_sinks(tmp_path: Path, tensor_parallel_size: int) -> None:
 
 
 def test_a_compiled_model(tmp_path: Path) -> None:
-    model, prompts = tiny("llama", tmp_path, **_LLAMA), random_prompts(70, 5, 45)
+    model, prompts = tiny("llama", tmp_path), random_prompts(70, 5, 45)
     (run,) = generate(str(tmp_path), prompts, 20, enforce_eager=False)
     assert run.tokens == greedy_choices(model, prompts, run.tokens)
 
 
 def test_a_flood_that_forces_preemption(tmp_path: Path) -> None:
-    model, prompts = tiny("llama", tmp_path, **_LLAMA), random_prompts(*range(8, 56))
+    model, prompts = tiny("llama", tmp_path), random_prompts(*range(8, 56))
     changes = {"num_gpu_blocks_override": 20, "max_num_seqs": 16, "max_num_batched_tokens": 128}
     runs = generate(str(tmp_path), prompts, 60, 6, **changes)
     for run in runs:
@@ -89,9 +71,10 @@ def test_a_flood_that_forces_preemption(tmp_path: Path) -> None:
     steps = itertools.chain.from_iterable(zip(*x[:2], strict=True) for x in runs[0].calls)
     assert any(queries > 1 and keys > 56 for queries, keys in steps)
     assert runs[-1].resident_bytes - runs[1].resident_bytes < 8 << 20
+    assert runs[-1].gpu_bytes == runs[1].gpu_bytes
 
 
 def test_what_cannot_be_served_is_refused_at_start_up(tmp_path: Path) -> None:
-    tiny("llama", tmp_path, **_LLAMA)
+    tiny("llama", tmp_path)
     with pytest.raises(ValueError, match="kv_cache_dtype not supported"):
         generate(str(tmp_path), [[1]], 1, kv_cache_dtype="int8_per_token_head")
