@@ -6,7 +6,7 @@ from typing import Any
 import pytest
 import torch
 
-from .engine import HAS_CUDA, generate, greedy_choices
+from .engine import HAS_CUDA, SETTINGS, generate, greedy_choices
 from .models import random_prompts, tiny
 
 pytestmark = pytest.mark.skipif(not HAS_CUDA, reason="vLLM has these features only on a GPU")
@@ -14,7 +14,10 @@ pytestmark = pytest.mark.skipif(not HAS_CUDA, reason="vLLM has these features on
 
 def graphs(mode: str) -> dict[str, Any]:
     """Piecewise graphs need the model compiled, and full graphs do not."""
-    compilation = {"mode": 3 * ("PIECEWISE" in mode), "cudagraph_mode": mode}
+    compilation = {
+        "mode": 3 * ("PIECEWISE" in mode), "cudagraph_mode": mode,
+        "prefill_cudagraph_capture_token_sizes": [8, SETTINGS["max_num_batched_tokens"]],
+    }  # fmt: skip
     return {"enforce_eager": False, "compilation_config": compilation}
 
 

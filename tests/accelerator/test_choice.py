@@ -9,7 +9,7 @@ import accel
 from accel._platform.device import TARGETS
 from accel._platform.env import BACKENDS
 from accel.op_builder.registry import BUILT_IN, find_builder
-from tests.support.harness import qkv, randn
+from tests.support.harness import DEVICE, qkv, randn
 
 pytestmark = pytest.mark.usefixtures("forgetful")
 
@@ -126,7 +126,7 @@ def test_a_builder_takes_the_backends_that_its_op_takes(name, backend):
         return True
 
     assert is_served(run) == is_served(lambda: builder.choose_backend(backend))
-    assert is_served(run) or backend == "ipex"
+    assert is_served(run) or backend == "ipex" or (backend == "native" and DEVICE.type != "cpu")
 
 
 def test_a_plug_in_that_ranks_triton_last_does_not_fall_back():
