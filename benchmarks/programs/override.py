@@ -93,7 +93,9 @@ def _jvp_row(case: Case, rounds: int, has_backward: bool) -> list[str]:
 
     def step() -> Tensor:
         with torch.set_grad_enabled(has_backward):
-            out, d_out = torch.func.jvp(case.forward, (case.x,), (velocity,))[:2]
+            # Without autocast, torch's layer norm gives a bf16 input an fp32 tangent on a GPU.
+            with torch.autocast(DEVICE.type, torch.bfloat16, enabled=DEVICE.type != "cpu"):
+                out, d_out = torch.func.jvp(case.forward, (case.x,), (velocity,))[:2]
             tangent: Tensor = d_out.detach()
             del d_out  # MeanFlow stops the tangent's gradient, and so frees its graph.
             if has_backward:
@@ -109,7 +111,7 @@ def _jvp_row(case: Case, rounds: int, has_backward: bool) -> list[str]:
         case.model.zero_grad()
     if len(tangents) == len(contexts):
         _check(tangents["accel"], tangents["math"])
-    ms = _milliseconds(step, {name: contexts[name] for name in peaks}, rounds)
+    ms = _milliseconds(step, {name: contexts[name] for name in peaks}, -(-rounds // 8))
     times = [f"{ms[name]:.2f}" if name in ms else "out of memory" for name in contexts]
     return times + [peaks.get(name, "-") for name in contexts]
 
@@ -133,7 +135,7 @@ def _check(found: Tensor, expected: Tensor) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=8, help="how often each contender is timed")
+    parser.add_argument("--rounds", type=int, default=16, help="turns, or an eighth as many JVPs")
     parser.add_argument("--tiny", action="store_true", help="models small enough for a CPU")
     arguments = parser.parse_args()
     if arguments.rounds < 1:

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -36,33 +37,36 @@ _FEWEST_DECODE_KEYS = 512
 _FEWEST_FP32_DECODE_PRODUCTS = 1 << 20
 _FEWEST_UNFUSED_SCORES = 512 * 512
 
+_MATH, _EFFICIENT = int(SDPBackend.MATH), int(SDPBackend.EFFICIENT_ATTENTION)
 _NO_TANGENTS = "gives tangents only for one eager jvp, on plain tensors that its kernels take"
 
 
-def route(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, dropout_p: float = 0.0,
-    is_causal: bool = False, *, scale: float | None = None, enable_gqa: bool = False,
-) -> Tensor:  # fmt: skip
+def route(q: Tensor, k: Tensor, v: Tensor, *others: Any, **keywords: Any) -> Tensor:
     """A kernel for torch's schema. The tensors are fake while `torch.compile` traces."""
-    if _is_ordinary(q, k):
-        return _TORCH_BODY(q, k, v, mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
-    call, device = Call(q, k, v, mask, dropout_p, is_causal, scale, enable_gqa), q.device.type
+    if _is_ordinary(q, k, v, others, keywords):
+        return _TORCH_BODY(q, k, v, *others, **keywords)
+    call, device = Call(q, k, v, *others, **keywords), q.device.type
     if not (torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)):
         return _route(call)
     q, k, v = torch_state.autocast(q, k, v)
-    mask = torch_state.autocast(mask, None, None)[0]
+    mask = torch_state.autocast(call.mask, None, None)[0]
     with torch.autocast(device, enabled=False):
         return _route(call._replace(q=q, k=k, v=v, mask=mask))
 
 
-def _is_ordinary(q: Tensor, k: Tensor) -> bool:
-    """A short cut for small eager prompts, where the host time of `_route` would show."""
-    if type(q) is not Tensor or q.is_nested or k.is_nested or q.ndim < 2 or k.ndim < 2:
+def _is_ordinary(q: Tensor, k: Tensor, v: Tensor, others: Any, keywords: Any) -> bool:
+    """A short cut for eager prompts that torch keeps, where `_route`'s host time would show."""
+    if type(q) is not Tensor or q.is_nested or k.is_nested or env.dispatch_settings()[0]:
         return False
     if torch_state.transforms_active() or torch_state.is_any_autocast_enabled():
         return False
-    queries, requested = q.shape[-2], env.dispatch_settings()[0]
-    return queries > 1 and queries * k.shape[-2] < _FEWEST_UNFUSED_SCORES and not requested
+    q_shape, k_shape = q.shape, k.shape
+    if len(q_shape) < 2 or len(k_shape) < 2 or q_shape[-2] <= 1:
+        return False
+    if q_shape[-2] * k_shape[-2] < _FEWEST_UNFUSED_SCORES:
+        return True
+    can_ask = not v.is_nested and q.device.type in DEVICE_TYPES
+    return can_ask and _torch_kernel(q, k, v, *others, **keywords) != _MATH
 
 
 def _route(call: Call) -> Tensor:
@@ -145,7 +149,7 @@ def _reaches(size: int | torch.SymInt, least: int) -> bool:
 def _is_large(call: Call) -> bool:
     """Whether torch would hold a large matrix of scores in memory."""
     is_large = call.q.shape[-2] * call.k.shape[-2] >= _FEWEST_UNFUSED_SCORES
-    return is_large and not torch_state.transforms_active() and _choice(call) == SDPBackend.MATH
+    return is_large and not torch_state.transforms_active() and _choice(call) == _MATH
 
 
 def _has_kernel(call: Call) -> bool:
@@ -161,16 +165,19 @@ def _has_kernels(device: torch.device) -> bool:
 
 def _has_tokens_outermost(call: Call) -> bool:
     """Whether torch's result would have tokens before heads in memory. Programs `view` it."""
-    if call.q.shape[-2] == 1 or (choice := _choice(call)) == SDPBackend.MATH:
+    if call.q.shape[-2] == 1 or (choice := _choice(call)) == _MATH:
         return False
-    return choice == SDPBackend.EFFICIENT_ATTENTION or call.q.stride(-2) > call.q.stride(-3)
+    return choice == _EFFICIENT or call.q.stride(-2) > call.q.stride(-3)
 
 
-def _choice(call: Call) -> SDPBackend:
-    if not call.q.dim() == call.k.dim() == call.v.dim() == 4:
-        return SDPBackend.MATH
-    chosen = torch._fused_sdp_choice(*call[:6], scale=call.scale, enable_gqa=call.enable_gqa)
-    return SDPBackend(chosen)
+def _choice(call: Call) -> int:
+    return _torch_kernel(*call[:6], scale=call.scale, enable_gqa=call.enable_gqa)
+
+
+def _torch_kernel(q: Tensor, k: Tensor, v: Tensor, *others: Any, **keywords: Any) -> int:
+    """The `SDPBackend` that torch would run, as an int, which is quicker to compare."""
+    is_4d = q.ndim == k.ndim == v.ndim == 4
+    return torch._fused_sdp_choice(q, k, v, *others, **keywords) if is_4d else _MATH
 
 
 def _through_torch(call: Call) -> Tensor:
