@@ -5,7 +5,7 @@ from accel._accelerators.base import Accelerator
 from accel._accelerators.lookup import get_accelerator
 from accel._api.attention import attention, explain, merge
 from accel._api.kv_cache import append_kv, empty_kv, quantize_kv
-from accel._api.matmul import MXLinear, quantize_mx, scaled_matmul
+from accel._api.matmul import MXLinear, grouped_matmul, quantize_mx, scaled_matmul
 from accel._calls.prefixes import find_prefixes
 from accel._platform.device import Device
 from accel._quant.kv import QuantizedKV
@@ -44,6 +44,7 @@ __all__ = [
     "explain",
     "find_prefixes",
     "get_accelerator",
+    "grouped_matmul",
     "merge",
     "quantize_kv",
     "quantize_mx",

@@ -17,8 +17,8 @@ LAYERS = """
     _quant _tuning
     _calls
     _samples
-    kernels.common kernels.runtime kernels.fallback
-    kernels.quant kernels.native
+    kernels.common kernels.runtime
+    kernels.quant kernels.native kernels.fallback
     kernels.attention kernels.append kernels.matmul
     kernels.splitk kernels.flash kernels.hopper
     op_builder.common

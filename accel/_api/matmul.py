@@ -39,10 +39,34 @@ def scaled_matmul(
 
     Args:
         out_dtype: defaults to x's, or to bfloat16 if x is scaled.
-        backend: "triton", or any other for plain torch.
+        backend: "triton" or "native" for those kernels, or any other for plain torch.
     """
     op = _op(w._data if isinstance(w, QuantizedMX) else None)
     return op.scaled_matmul(x, w, bias, out_dtype=out_dtype, backend=backend)
+
+
+def grouped_matmul(
+    x: Tensor,
+    w: QuantizedMX,
+    offsets: Tensor,
+    bias: Tensor | None = None,
+    *,
+    backend: str | None = None,
+) -> Tensor:
+    """Row t is `x[t] @ w[e].T + bias[e]`, where e is the expert that the row belongs to.
+
+    Gradients flow to x and the bias. The weights of an expert with no rows are not read.
+
+    Args:
+        x: `[T, K]`, sorted by expert.
+        w: `[E, N, K]`.
+        offsets: int32 or int64 `[E]` on x's device: the row at which each expert ends. The rows
+            after the last offset give 0.
+        bias: `[E, N]`.
+        backend: as for `scaled_matmul`.
+    """
+    op = _op(w._data if isinstance(w, QuantizedMX) else None)
+    return op.grouped_matmul(x, w, offsets, bias, backend=backend)
 
 
 class MXLinear(nn.Module):

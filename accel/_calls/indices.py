@@ -14,9 +14,10 @@ from accel._common.torch_state import SUBCLASSES, context_needs, is_watched, tra
 from . import append
 from .append import AppendCall, batch_of, capacity_of, is_packed
 from .attention import AttentionCall, AttentionSpec
+from .matmul import MatmulCall
 from .prefixes import check_prefixes
 
-Call = TypeVar("Call", AttentionCall, AppendCall)
+Call = TypeVar("Call", AttentionCall, AppendCall, MatmulCall)
 Indices = Sequence[Tensor | None]
 
 INDICES = (
@@ -24,7 +25,9 @@ INDICES = (
     "draft_depths",
 )  # fmt: skip
 # torch 2.8 cannot trace a named tuple's `_fields`.
-_FIELDS = {"attention": AttentionCall._fields, "append": AppendCall._fields}
+_FIELDS = {
+    "attention": AttentionCall._fields, "append": AppendCall._fields, "matmul": MatmulCall._fields,
+}  # fmt: skip
 _PADDING = -1
 """The length of a sequence that only pads an append's batch, and the number of a freed page."""
 _OPEN = 1 << 41  # A window's side that hides nothing.
@@ -41,6 +44,12 @@ def checked_append(call: AppendCall) -> AppendCall:
     sizes = [batch_of(call), call.k.shape[-3], call.start, *call.k_cache.shape[:2]]
     sizes += [capacity_of(call), _rotary_positions(call)]
     return _checked(call, "append", append.INDICES, sizes)
+
+
+def checked_matmul(call: MatmulCall) -> MatmulCall:
+    if call.offsets is None:
+        return call
+    return _checked(call, "matmul", ["offsets"], [call.x.shape[0]])
 
 
 def check_start(call: AppendCall) -> None:
@@ -70,7 +79,8 @@ def _checked(call: Call, kind: str, names: Sequence[str], sizes: list[int]) -> C
 
 
 def _check(kind: str, indices: Indices, sizes: Sequence[int]) -> None:
-    {"attention": _check_attention, "append": _check_append}[kind](indices, sizes)
+    checks = {"attention": _check_attention, "append": _check_append, "matmul": _check_matmul}
+    checks[kind](indices, sizes)
 
 
 @torch.library.custom_op("accel::check_indices", mutates_args=())
@@ -142,6 +152,17 @@ def _check_append(indices: Indices, sizes: Sequence[int]) -> None:
         begin, length = torch.tensor([starts, counts], dtype=torch.int64, device=positions.device)
         given = positions.flatten()[0 if offsets is None else int(offsets[0]) :][: sum(counts)]
         _check_positions(given, (begin != _PADDING).repeat_interleave(length), rotary_len)
+
+
+def _check_matmul(indices: Indices, sizes: Sequence[int]) -> None:
+    (offsets,), (rows,) = indices, sizes
+    assert offsets is not None
+    for expert, (start, end) in enumerate(pairwise([0, *offsets.tolist()])):
+        if not start <= end <= rows:
+            raise ValueError(
+                f"offsets[{expert}]: expected {start} to {rows}, as offsets rise within the rows "
+                f"of x, got {end}"
+            )
 
 
 def _check_positions(positions: Tensor | None, is_written: Tensor, rotary_len: int) -> None:

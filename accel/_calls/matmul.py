@@ -7,19 +7,21 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from accel._common.checks import FLOATS, check_out_dtype, check_shape, check_tensor
+from accel._common.checks import FLOATS, INTEGERS, check_out_dtype, check_shape, check_tensor
 from accel._quant.formats import MX_BLOCK
 from accel._quant.mx import QuantizedMX, block_bytes
 
 
 class MatmulCall(NamedTuple):
-    """The arguments of `accel.scaled_matmul`, with quantised operands as codes and scales."""
+    """A dense or grouped matmul's arguments, with quantised operands as codes and scales."""
 
     x: Tensor
     x_scales: Tensor | None
     w: Tensor
     w_scales: Tensor
     bias: Tensor | None
+    offsets: Tensor | None
+    """The row of x at which each expert ends, or None for a dense matmul."""
     x_format: str | None
     w_format: str
     out_dtype: torch.dtype | None
@@ -27,7 +29,7 @@ class MatmulCall(NamedTuple):
 
 
 def matmul_tensors(call: MatmulCall) -> tuple[Tensor | None, ...]:
-    return call.x, call.x_scales, call.w, call.w_scales, call.bias
+    return call.x, call.x_scales, call.w, call.w_scales, call.bias, call.offsets
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,9 @@ class MatmulSpec:
     """The dtype that the weights are decoded to: x's, or bfloat16 if x is quantised."""
     out_dtype: torch.dtype
     bias_dtype: torch.dtype | None = None
+    experts: int = 0
+    """The number of experts, or 0 for a dense matmul."""
+    offsets_dtype: torch.dtype | None = None
 
     @property
     def m(self) -> int:
@@ -51,6 +56,11 @@ class MatmulSpec:
     def out_shape(self) -> tuple[int, ...]:
         return *self.rows, self.n
 
+    @property
+    def rows_per_expert(self) -> int:
+        """The mean number of rows that share their weights, rounded up."""
+        return -(-self.m // max(self.experts, 1))
+
 
 def as_matmul_call(
     x: Tensor | QuantizedMX,
@@ -58,13 +68,14 @@ def as_matmul_call(
     bias: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
     backend: str | None = None,
+    offsets: Tensor | None = None,
 ) -> MatmulCall:
     if not isinstance(w, QuantizedMX):
         raise TypeError(f"w: expected a QuantizedMX, as from quantize_mx, got {type(w).__name__}")
-    others = w._format, out_dtype, backend
+    tensors, others = (w._data, w._scales, bias, offsets), (w._format, out_dtype, backend)
     if isinstance(x, QuantizedMX):
-        return MatmulCall(x._data, x._scales, w._data, w._scales, bias, x._format, *others)
-    return MatmulCall(x, None, w._data, w._scales, bias, None, *others)
+        return MatmulCall(x._data, x._scales, *tensors, x._format, *others)
+    return MatmulCall(x, None, *tensors, None, *others)
 
 
 def _check_parts(name: str, data: Tensor, scales: Tensor, format: str | None) -> None:
@@ -79,8 +90,13 @@ def _check_parts(name: str, data: Tensor, scales: Tensor, format: str | None) ->
 
 def validate_matmul(call: MatmulCall) -> MatmulSpec:
     """Checks shapes and options. Tensor values are never read."""
+    if call.offsets is not None:
+        return _validate_grouped(call)
     if call.w.dim() != 2:
-        raise ValueError(f"w: expected 2 axes, [N, K], got {call.w.dim()}; index one expert's")
+        raise ValueError(
+            f"w: expected 2 axes, [N, K], got {call.w.dim()}; index one expert's, or use "
+            "grouped_matmul"
+        )
     _check_parts("w", call.w, call.w_scales, call.w_format)
     n, k = call.w.shape[0], call.w_scales.shape[1] * MX_BLOCK
     is_scaled = call.x_scales is not None
@@ -98,4 +114,25 @@ def validate_matmul(call: MatmulCall) -> MatmulSpec:
     return MatmulSpec(
         tuple(shape[:-1]), n, k, call.w_format, call.x_format, dtype, call.out_dtype or dtype,
         None if call.bias is None else call.bias.dtype,
+    )  # fmt: skip
+
+
+def _validate_grouped(call: MatmulCall) -> MatmulSpec:
+    if call.w.dim() != 3:
+        raise ValueError(f"w: expected 3 axes, [E, N, K], got {call.w.dim()}")
+    _check_parts("w", call.w, call.w_scales, call.w_format)
+    experts, n, k = call.w.shape[0], call.w.shape[1], call.w_scales.shape[2] * MX_BLOCK
+    if experts == 0:
+        raise ValueError("w: expected at least one expert, got none")
+    if call.x_scales is not None:
+        raise TypeError("x: expected a tensor, got QuantizedMX")
+    x = check_tensor("x", call.x, FLOATS, call.w)
+    check_shape("x", x, ("T", None), ("K", k))
+    offsets = check_tensor("offsets", call.offsets, INTEGERS, x)
+    check_shape("offsets", offsets, ("E", experts))
+    if call.bias is not None:
+        check_shape("bias", check_tensor("bias", call.bias, FLOATS, x), ("E", experts), ("N", n))
+    return MatmulSpec(
+        (x.shape[0],), n, k, call.w_format, None, x.dtype, x.dtype,
+        None if call.bias is None else call.bias.dtype, experts, offsets.dtype,
     )  # fmt: skip

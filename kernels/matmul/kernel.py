@@ -7,9 +7,8 @@ import triton
 import triton.language as tl
 
 from accel._quant.formats import MX_BLOCK
-from ..common.memory import offset
 from ..common.sync import arrives_last, await_grid
-from .tiles import Side, load_columns, load_dequantized
+from .tiles import Side, load_columns, load_dequantized, row_starts
 
 _BLOCK = tl.constexpr(MX_BLOCK)
 
@@ -20,6 +19,7 @@ class MatmulPointers(NamedTuple):
     w: Any
     w_scales: Any
     bias: Any
+    offsets: Any
     out: Any
     partials: Any
     arrivals: Any
@@ -47,9 +47,14 @@ class MatmulVariant:
     dot_scaled: bool = False
     weights_first: bool = False
     """Whether to compute w @ x.T, for GPUs that take only the first operand from registers."""
+    scales_ahead: bool = False
+    """Whether to load the weights' scales a step early, where the compiler would not."""
     overlap_launch: bool = False
     await_stores: str | None = None
     acquires_by_barrier: bool = False
+    experts: int = 0
+    block_e: int = 0
+    """For a grouped matmul, the number of experts, and that rounded up to a power of two."""
 
 
 @triton.jit
@@ -61,6 +66,7 @@ def _add_product(
     n: tl.tensor,
     first: tl.tensor,
     C: tl.constexpr,
+    early_scales: tl.tensor = None,
 ) -> tl.tensor:
     X: tl.constexpr = C.x
     W: tl.constexpr = C.w
@@ -79,49 +85,77 @@ def _add_product(
             x = load_columns(ptr.x, m, first, size.k, 1, C, live)
         else:
             x = load_dequantized(ptr.x, ptr.x_scales, m, first, size.k, DTYPE, X, C)
-        w = load_dequantized(ptr.w, ptr.w_scales, n, first, size.k, DTYPE, W, C)
+        w = load_dequantized(ptr.w, ptr.w_scales, n, first, size.k, DTYPE, W, C, early_scales)
         if C.weights_first:
-            return tl.dot(w, x.T, acc)
+            return tl.dot(w, x.T, acc, input_precision="ieee")
         else:
-            return tl.dot(x, w.T, acc)
+            return tl.dot(x, w.T, acc, input_precision="ieee")
 
 
 @triton.jit
-def _store(
+def store_result(
+    out: tl.tensor,
+    result: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
+    height: tl.tensor,
+    width: tl.tensor,
+    UNIT: tl.constexpr,
+) -> None:
+    starts, width = row_starts(row, width, UNIT)
+    live = (row < height)[:, None] & (column < width)[None, :]
+    tl.store(out + starts + column[None, :], result, live)
+
+
+@triton.jit
+def _finish(
     result: tl.tensor,
     ptr: MatmulPointers,
     size: MatmulSizes,
     m: tl.tensor,
     n: tl.tensor,
+    w_start: tl.tensor,
     C: tl.constexpr,
 ) -> None:
-    units = size.n // C.n_unit
-    is_column = (n < units * C.n_unit)[None, :]
     if ptr.bias is not None:
-        result += tl.load(ptr.bias + n[None, :], is_column).to(tl.float32)
-    address = ptr.out + (offset(m, units) * C.n_unit)[:, None] + n[None, :]
-    tl.store(address, result, (m < size.m)[:, None] & is_column)
+        is_column = (n < size.n // C.n_unit * C.n_unit)[None, :]
+        result += tl.load(ptr.bias + w_start + n[None, :], is_column).to(tl.float32)
+    store_result(ptr.out, result, m, n, size.m, size.n, C.n_unit)
 
 
 @triton.jit
-def scaled_matmul(ptr: MatmulPointers, size: MatmulSizes, C: tl.constexpr) -> None:
-    """A tile's splits interleave along K, so together they read long runs of each row."""
-    tile, split = tl.program_id(0) // size.splits, tl.program_id(0) % size.splits
-    m_tiles = tl.cdiv(size.m, C.block_m)
-    m = tile % m_tiles * C.block_m + tl.arange(0, C.block_m)
-    n = tile // m_tiles * C.block_n + tl.arange(0, C.block_n)
-    if C.overlap_launch:
-        await_grid()
+def multiply_tile(
+    ptr: MatmulPointers,
+    size: MatmulSizes,
+    tile: tl.tensor,
+    split: tl.tensor,
+    m: tl.tensor,
+    n: tl.tensor,
+    w_start: tl.tensor,
+    C: tl.constexpr,
+) -> None:
+    """Does one split's share of out[m, n], with the weights and the bias from row `w_start` on.
 
+    A tile's splits interleave along K, so together they read long runs of each row.
+    """
     acc = tl.full([C.block_m, C.block_n], 0.0, tl.float32)
     if C.weights_first:
         acc = acc.T
-    for step in range(split, tl.cdiv(size.k, C.block_k), size.splits):
-        acc = _add_product(acc, ptr, size, m, tl.minimum(n, size.n - 1), step * C.block_k, C)
+    steps, w_row = tl.cdiv(size.k, C.block_k), w_start + tl.minimum(n, size.n - 1)
+    if C.scales_ahead:
+        scales = load_columns(ptr.w_scales, w_row, split * C.block_k, size.k, _BLOCK, C)
+        for step in range(split, steps, size.splits):
+            ahead = tl.minimum(step + size.splits, steps - 1) * C.block_k
+            following = load_columns(ptr.w_scales, w_row, ahead, size.k, _BLOCK, C)
+            acc = _add_product(acc, ptr, size, m, w_row, step * C.block_k, C, scales)
+            scales = following
+    else:
+        for step in range(split, steps, size.splits):
+            acc = _add_product(acc, ptr, size, m, w_row, step * C.block_k, C)
     result = acc.T if C.weights_first else acc
 
     if size.splits == 1:
-        _store(result, ptr, size, m, n, C)
+        _finish(result, ptr, size, m, n, w_start, C)
     else:
         AREA: tl.constexpr = C.block_m * C.block_n
         within = tl.arange(0, C.block_m)[:, None] * C.block_n + tl.arange(0, C.block_n)[None, :]
@@ -132,7 +166,19 @@ def scaled_matmul(ptr: MatmulPointers, size: MatmulSizes, C: tl.constexpr) -> No
             merged = tl.full([C.block_m, C.block_n], 0.0, tl.float32)
             for other in tl.range(size.splits, loop_unroll_factor=4):
                 merged += tl.load(partials + other * AREA, live, other=0.0)
-            _store(merged, ptr, size, m, n, C)
+            _finish(merged, ptr, size, m, n, w_start, C)
+
+
+@triton.jit
+def scaled_matmul(ptr: MatmulPointers, size: MatmulSizes, C: tl.constexpr) -> None:
+    """out = x @ w.T + bias."""
+    tile, split = tl.program_id(0) // size.splits, tl.program_id(0) % size.splits
+    m_tiles = tl.cdiv(size.m, C.block_m)
+    m = tile % m_tiles * C.block_m + tl.arange(0, C.block_m)
+    n = tile // m_tiles * C.block_n + tl.arange(0, C.block_n)
+    if C.overlap_launch:
+        await_grid()
+    multiply_tile(ptr, size, tile, split, m, n, 0, C)
 
 
 @triton.jit
@@ -143,6 +189,4 @@ def dequantize_rows(ptr: MatmulPointers, size: MatmulSizes, C: tl.constexpr) -> 
     n = tl.program_id(0) // k_tiles * C.block_n + tl.arange(0, C.block_n)
     first, row = tl.program_id(0) % k_tiles * C.block_k, tl.minimum(n, size.n - 1)
     w = load_dequantized(ptr.w, ptr.w_scales, row, first, size.k, ptr.out.dtype.element_ty, W, C)
-    column, units = first + tl.arange(0, C.block_k)[None, :], size.k // C.k_unit
-    address = ptr.out + (offset(n, units) * C.k_unit)[:, None] + column
-    tl.store(address, w, (n < size.n)[:, None] & (column < units * C.k_unit))
+    store_result(ptr.out, w, n, first + tl.arange(0, C.block_k), size.n, size.k, C.k_unit)

@@ -11,7 +11,7 @@ from torch import Tensor
 from accel._calls.matmul import MatmulCall, MatmulSpec, matmul_tensors
 from accel._platform import env
 from accel._platform.device import Device, capabilities
-from accel._quant.formats import E8M0, FORMATS, MX_FORMATS, Encoding
+from accel._quant.formats import E8M0, FORMATS, MX_BLOCK, MX_FORMATS, Encoding
 from accel._tuning.config import Config
 from ..quant import storage
 from ..quant.decoders import scaled_bf16_ptx
@@ -19,7 +19,8 @@ from ..runtime import workspace
 from ..runtime.kernel import Constant, Kernel, Pointer, Runtime
 from ..runtime.layout import Layout, packed
 from ..runtime.operands import compiler_options
-from ..runtime.sizes import cdiv
+from ..runtime.sizes import cdiv, most_tiles, next_power_of_2
+from .grouped import grouped_gradient, grouped_matmul
 from .kernel import MatmulPointers, MatmulSizes, MatmulVariant, dequantize_rows, scaled_matmul
 from .tiles import Side
 
@@ -27,6 +28,7 @@ _TRITON_DTYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.
 _SIZE_TYPES = MatmulSizes("i32", "i32", "i32", "i32")
 _BYTES = Pointer(torch.uint8, 16)
 _K_UNIT, _N_UNIT = 512, 16  # Larger divisors of K and N would not improve alignment.
+_K_FOR_ALIGNED_SCALES = 4 * MX_BLOCK  # Triton pipelines only loads of four aligned bytes or more.
 _FEWEST_STEPS = 4  # K steps per split: enough to fill the pipeline.
 _ROWS_AT_ONCE, _COLUMNS_AT_ONCE = 8, 512  # The tile of `dequantize_rows`.
 
@@ -48,9 +50,15 @@ def _side(format: str, dtype: torch.dtype, device: Device, is_raw: bool) -> tupl
 
 
 class Matmul:
-    """The kernel and grid for every matmul with this `spec`."""
+    """The kernel and grid for every matmul with this `spec`.
 
-    def __init__(self, spec: MatmulSpec, device: Device, config: Config) -> None:
+    With `is_gradient`, the kernel maps the gradient of a grouped matmul's result, which the call
+    passes as its x, to the gradient of x.
+    """
+
+    def __init__(
+        self, spec: MatmulSpec, device: Device, config: Config, is_gradient: bool = False
+    ) -> None:
         # A table row may omit `block_k`, and its default is too large here.
         config = replace(config, block_k=min(config.block_k, _K_UNIT))
         self.config, self._spec = config, spec
@@ -69,9 +77,12 @@ class Matmul:
             k_unit=math.gcd(spec.k, _K_UNIT),
             dot_scaled=is_raw,
             weights_first=config.has("weights_first") and not is_raw,
+            scales_ahead=spec.experts > 0 and spec.k % _K_FOR_ALIGNED_SCALES != 0,
             overlap_launch=config.has("launch_pdl"),
             await_stores=capabilities(device).await_stores,
             acquires_by_barrier=capabilities(device).acquires_by_barrier,
+            experts=spec.experts,
+            block_e=spec.experts and next_power_of_2(spec.experts),
         )  # fmt: skip
         pointers = MatmulPointers(
             x=x_pointer,
@@ -79,25 +90,31 @@ class Matmul:
             w=w_pointer,
             w_scales=_BYTES,
             bias=None if spec.bias_dtype is None else Pointer(spec.bias_dtype),
+            offsets=None if spec.offsets_dtype is None else Pointer(spec.offsets_dtype),
             out=Pointer(spec.out_dtype, 16),
             partials=Pointer(torch.float32, 16),
             arrivals=Pointer(torch.int32),
         )
         signature = pointers, _SIZE_TYPES, Constant(self._variant)
         options = compiler_options(config, device, awaits_grid=self._variant.overlap_launch)
-        self.kernel = Kernel(scaled_matmul, signature, options)
-
-        self._tiles = cdiv(spec.m, config.block_m) * cdiv(spec.n, config.block_n)
-        wanted = device.compute_units * config.programs_per_unit // max(self._tiles, 1)
-        most = cdiv(spec.k, config.block_k) // _FEWEST_STEPS
-        self.splits = max(1, min(wanted, most))
+        # The rows after the last expert's are one more group, and without experts the only one.
+        m_tiles = most_tiles(spec.m, spec.experts + 1, config.block_m)
+        if is_gradient:
+            function, width = grouped_gradient, spec.k
+            self._tiles, self.splits = m_tiles * cdiv(width, config.block_k), 1
+        else:
+            function, width = grouped_matmul if spec.experts else scaled_matmul, spec.n
+            self._tiles = m_tiles * cdiv(width, config.block_n)
+            wanted = device.compute_units * config.programs_per_unit // max(self._tiles, 1)
+            self.splits = max(1, min(wanted, cdiv(spec.k, config.block_k) // _FEWEST_STEPS))
+        self.kernel, self._out_shape = Kernel(function, signature, options), (*spec.rows, width)
 
     def bind(self, device: torch.device) -> Callable[[MatmulCall], Tensor]:
         """The function to run on each call. It holds no reference to the caller's tensors."""
         spec, programs, runtime = self._spec, self._tiles * self.splits, Runtime(device)
         sizes = MatmulSizes(spec.m, spec.n, spec.k, self.splits)
         launch = self.kernel.bind(device, programs, sizes, self._variant)
-        new_out = runtime.allocator(spec.out_shape, spec.out_dtype)
+        new_out = runtime.allocator(self._out_shape, spec.out_dtype)
         counters = self._tiles * (self.splits > 1)
         floats = counters * self.splits * self.config.block_m * self.config.block_n
 
@@ -120,7 +137,7 @@ class Dequantize:
         tile = 1, _ROWS_AT_ONCE, _COLUMNS_AT_ONCE
         self._variant = MatmulVariant(w, w, None, *tile, n_unit=1, k_unit=math.gcd(k, _K_UNIT))
         out = Pointer(dtype, 16)
-        pointers = MatmulPointers(None, None, w_pointer, _BYTES, None, out, None, None)
+        pointers = MatmulPointers(None, None, w_pointer, _BYTES, None, None, out, None, None)
         signature = pointers, _SIZE_TYPES, Constant(self._variant)
         self.kernel = Kernel(dequantize_rows, signature, (("num_warps", 4), ("num_stages", 1)))
 
@@ -134,7 +151,9 @@ class Dequantize:
             programs = cdiv(rows, _ROWS_AT_ONCE) * cdiv(k, _COLUMNS_AT_ONCE)
             launch = self.kernel.bind(device, programs, MatmulSizes(0, rows, k, 1), self._variant)
             out = data.new_empty((rows, k), dtype=dtype)
-            launch(runtime.current_stream(), (None, None, data, scales, None, out, None, None))
+            launch(
+                runtime.current_stream(), (None, None, data, scales, None, None, out, None, None)
+            )
             return out
 
         return runtime.guarded(run)

@@ -28,6 +28,13 @@ class Side:
 
 
 @triton.jit
+def row_starts(row: tl.tensor, width: tl.tensor, UNIT: tl.constexpr) -> Any:
+    """Each row's offset, and `width`, in a form that the compiler knows `UNIT` to divide."""
+    units = width // UNIT
+    return (offset(row, units) * UNIT)[:, None], units * UNIT
+
+
+@triton.jit
 def load_columns(
     base: tl.tensor,
     row: tl.tensor,
@@ -64,10 +71,13 @@ def load_dequantized(
     DTYPE: tl.constexpr,
     S: tl.constexpr,
     C: tl.constexpr,
+    byte: tl.tensor = None,
 ) -> Any:
-    """Loads a tile as code * scale, rounded once to `DTYPE`."""
+    """Loads a tile as code * scale, rounded once to `DTYPE`. `byte` is its scales, if loaded."""
     words = load_columns(data, row, first, size_k, S.per_word, C)
-    byte = load_columns(scales, row, first, size_k, _BLOCK, C).to(tl.uint32)
+    if byte is None:
+        byte = load_columns(scales, row, first, size_k, _BLOCK, C)
+    byte = byte.to(tl.uint32)
     if S.ptx is not None:
         # Put the scale, as a bf16, in both halves of a uint32. Byte 0 is a bf16 subnormal.
         scale = _for_each_word(tl.maximum(byte * 0x800080, 0x400040), _BLOCK // S.per_word)

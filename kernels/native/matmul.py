@@ -15,24 +15,27 @@ from .library import MATMUL
 
 def bind(spec: MatmulSpec) -> Callable[[MatmulCall], Tensor]:
     """The function to run on each call that `spec` describes."""
-    m, n, k = spec.m, spec.n, spec.k
+    m, n, k, experts = spec.m, spec.n, spec.k, max(spec.experts, 1)
     codes = FORMATS[MX_FORMATS[spec.w_format]]
     fields = [
         abi.contiguous_field(spec.dtype, (m, k), 2),
-        abi.contiguous_field(torch.uint8, (n, k // codes.per_byte), 2, codes),
-        abi.contiguous_field(torch.uint8, (n, k // MX_BLOCK), 2),
-        abi.contiguous_field(spec.bias_dtype, (n,), 1) if spec.bias_dtype else abi.ABSENT,
+        abi.contiguous_field(torch.uint8, (experts * n, k // codes.per_byte), 2, codes),
+        abi.contiguous_field(torch.uint8, (experts * n, k // MX_BLOCK), 2),
+        abi.contiguous_field(spec.bias_dtype, (experts * n,), 1) if spec.bias_dtype else abi.ABSENT,
+        abi.contiguous_field(spec.offsets_dtype, (experts,), 1)
+        if spec.offsets_dtype
+        else abi.ABSENT,
         abi.contiguous_field(spec.out_dtype, (m, n), 2),
     ]
-    launch, packed = abi.launcher(MATMUL, fields), abi.pack(fields, (m, n, k))
+    launch, packed = abi.launcher(MATMUL, fields), abi.pack(fields, (m, n, k, experts))
     new_out = allocator(torch.device("cpu"), spec.out_shape, spec.out_dtype)
 
     def run(call: MatmulCall) -> Tensor:
         x = call.x
         if call.x_scales is not None and call.x_format is not None:
             x = mx.decode(x, call.x_scales, call.x_format, spec.dtype)
-        inputs = [t.contiguous() for t in (x, call.w, call.w_scales, call.bias) if t is not None]
-        out = new_out()
+        given = x, call.w, call.w_scales, call.bias, call.offsets
+        inputs, out = [t.contiguous() for t in given if t is not None], new_out()
         launch(packed, (*inputs, out))
         return out
 

@@ -9,5 +9,10 @@ def cdiv(a: int, b: int) -> int:
     return -(-a // b)
 
 
+def most_tiles(rows: int, groups: int, height: int) -> int:
+    """The most tiles of `height` that `rows` can need, if each of `groups` has tiles of its own."""
+    return (rows + min(groups, rows) * (height - 1)) // height
+
+
 def next_power_of_2(n: int) -> int:
     return 1 << max(n - 1, 0).bit_length()

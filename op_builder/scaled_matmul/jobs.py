@@ -36,12 +36,15 @@ def class_specs() -> list[MatmulSpec]:
 def label(spec: MatmulSpec) -> str:
     x = spec.x_format or str(spec.dtype).removeprefix("torch.")
     bias = "" if spec.bias_dtype is None else ", with a bias"
-    return f"{spec.m} x {spec.k} of {x} by {spec.n} rows of {spec.w_format}{bias}"
+    experts = f"{spec.experts} experts of " * bool(spec.experts)
+    return f"{spec.m} x {spec.k} of {x} by {experts}{spec.n} rows of {spec.w_format}{bias}"
 
 
-def _compile(spec: MatmulSpec, config: Config | None, device: Device) -> Any:
+def _compile(
+    spec: MatmulSpec, config: Config | None, device: Device, is_gradient: bool = False
+) -> Any:
     config = config or find_row(device, OP, tuning_key(spec)).config
-    return plan.fitted(spec, device, config, META).kernel.binary(device, META)
+    return plan.fitted(spec, device, config, META, is_gradient).kernel.binary(device, META)
 
 
 def _compile_natively(spec: MatmulSpec, device: Device) -> Any:
@@ -68,6 +71,19 @@ def _decoder_job(format: str, k: int = _SIZE, dtype: torch.dtype = torch.bfloat1
     return Job(f"{format} to {dtype}, rows of {k}", partial(_compile_decoder, format, k, dtype))
 
 
+def _grouped_jobs() -> list[Job]:
+    """gpt-oss-20b's first product at a decode step and in training, and the remaining branches."""
+    bf16, fp32 = torch.bfloat16, torch.float32
+    step = MatmulSpec((4,), 5760, 2880, "mxfp4", None, bf16, bf16, bf16, 32, torch.int32)
+    batch = replace(step, rows=(16384,))
+    odd = MatmulSpec((5,), 77, 96, "mxfp8", None, fp32, fp32, None, 3, torch.int64)
+    gradients = [
+        Job(f"the gradient of {label(spec)}", partial(_compile, spec, None, is_gradient=True))
+        for spec in (batch, odd)
+    ]
+    return [*map(matmul_job, (step, batch, odd)), *gradients]
+
+
 def for_models(models: object) -> list[Job]:
     """The jobs to compile ahead, which are the same for every model."""
     plain = [spec for spec in class_specs() if spec.x_format is None and spec.m <= 256]
@@ -83,4 +99,4 @@ def for_coverage() -> list[Job]:
         for spec in specs
     ]
     decoders = *map(_decoder_job, MX_FORMATS), _decoder_job("mxfp4", 2880, torch.float32)
-    return [*jobs, *map(matmul_job, branches), *decoders]
+    return [*jobs, *map(matmul_job, branches), *decoders, *_grouped_jobs()]

@@ -15,7 +15,7 @@ from . import autograd
 
 
 class ScaledMatmulOp:
-    """Each call runs on its tensors' device. See `accel.quantize_mx` and `accel.scaled_matmul`."""
+    """Each call runs on its tensors' device. See the functions of the same names in `accel`."""
 
     def quantize_mx(self, w: Tensor, format: str, *, backend: str | None = None) -> QuantizedMX:
         check_tensor("w", w, FLOATS, w)
@@ -42,3 +42,18 @@ class ScaledMatmulOp:
         if is_any_autocast_enabled():
             x, bias, _ = autocast(x, bias, None)
         return autograd.multiply(as_matmul_call(x, w, bias, out_dtype, backend))
+
+    def grouped_matmul(
+        self,
+        x: Tensor,
+        w: QuantizedMX,
+        offsets: Tensor,
+        bias: Tensor | None = None,
+        *,
+        backend: str | None = None,
+    ) -> Tensor:
+        if offsets is None:  # The call would otherwise pass for a dense one.
+            raise TypeError("offsets: expected a tensor, got None")
+        if is_any_autocast_enabled():
+            x, bias, _ = autocast(x, bias, None)
+        return autograd.multiply(as_matmul_call(x, w, bias, None, backend, offsets))

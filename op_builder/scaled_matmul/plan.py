@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
@@ -17,6 +18,7 @@ from accel._quant.formats import FORMATS, MX_FORMATS
 from accel._tuning.config import Config
 from accel._tuning.kernels import TuningKey, bucket
 from accel._tuning.lookup import find_row
+from accel.kernels.fallback import grouped
 from accel.kernels.fallback import matmul as torch_matmul
 from accel.kernels.fallback.matmul import IN_TORCH, Dequantizer
 from accel.kernels.native import library
@@ -32,6 +34,7 @@ if TYPE_CHECKING:
 OP = "scaled_matmul"
 _DECODED_ELEMENTS = 1 << 26  # The most weights that one launch dequantises.
 _NATIVE_ROWS = 128
+_GROUPED_ROWS = 128  # The table's rows for more than this leave the product to `torch.matmul`.
 
 
 class MatmulPlan(NamedTuple):
@@ -48,8 +51,14 @@ def find_plan(call: MatmulCall) -> MatmulPlan:
     if transforms_active():  # The cache's key cannot tell one transform from another.
         return _plan(call)
     tensors = [t for t in matmul_tensors(call) if t is not None]
-    options = call.x_format, call.w_format, call.out_dtype, call.backend, call.bias is None
-    kind = options, env.dispatch_settings(), torch.is_grad_enabled()
+    options = call.x_format, call.w_format, call.out_dtype, call.backend
+    kind = (
+        options,
+        call.bias is None,
+        call.offsets is None,
+        env.dispatch_settings(),
+        torch.is_grad_enabled(),
+    )
     try:
         plan = PLANS.find(kind, tensors)
     except (AttributeError, TypeError, RuntimeError):  # Bad input, which planning reports.
@@ -61,17 +70,32 @@ def find_plan(call: MatmulCall) -> MatmulPlan:
 
 
 def tuning_key(spec: MatmulSpec) -> TuningKey:
+    rows = spec.m
+    if spec.experts:  # Each tile decodes the weights again, so leave room for a busy expert's rows.
+        rows = min(rows, 2 * spec.rows_per_expert, _GROUPED_ROWS)
     return (
         ("weights", f"{FORMATS[MX_FORMATS[spec.w_format]].bits}-bit"),
         ("activations", "16-bit" if spec.x_format is None else "scaled"),
-        bucket(OP, "rows", spec.m),
+        bucket(OP, "rows", rows),
     )
 
 
-def fitted(spec: MatmulSpec, device: Device, config: Config, torch_device: torch.device) -> Matmul:
+def fitted(
+    spec: MatmulSpec,
+    device: Device,
+    config: Config,
+    torch_device: torch.device,
+    is_gradient: bool = False,
+) -> Matmul:
     from accel.kernels.matmul.launch import Matmul
 
-    lower = functools.partial(Matmul, spec, device)
+    if spec.dtype == torch.float32:  # Matrix units would round fp32, so a tile takes registers.
+        config = replace(config, block_m=16, block_n=32, block_k=32, num_warps=4)
+    elif is_gradient:  # The gradient sums over N, and its result is `block_k` wide.
+        config = replace(config, block_n=64, block_k=min(config.block_k, 128))
+    if is_gradient:
+        spec = replace(spec, bias_dtype=None)
+    lower = functools.partial(Matmul, spec, device, is_gradient=is_gradient)
     return triton_support.fitted(lower, config, device, torch_device)
 
 
@@ -80,22 +104,26 @@ def _plan(call: MatmulCall) -> MatmulPlan:
     device, needs = describe(torch_device), context_needs(matmul_tensors(call))
 
     dtypes = [x for x in (not spec.x_format and spec.dtype, spec.bias_dtype, spec.out_dtype) if x]
-    beyond_gradients, in_torch = [n for n in needs if n != GRADIENTS], _in_pieces(spec, IN_TORCH)
+    beyond_gradients = [n for n in needs if n != GRADIENTS]
+    in_torch = torch_plan(spec, IN_TORCH, on_host=call.w.is_cpu and not beyond_gradients)
 
     def triton_limits() -> list[str]:
-        is_long = max(spec.m, spec.n, spec.k) >= MAX_LENGTH
+        is_long = max(spec.m, spec.n * max(spec.experts, 1), spec.k) >= MAX_LENGTH
         too_long = [f"does not support sizes of {MAX_LENGTH} or more"] * is_long
         return unsupported(beyond_gradients, dtypes) + too_long
 
     def bind_triton() -> MatmulPlan:
         scheduled = triton_support.scheduled_as(device)
         config = find_row(scheduled, OP, tuning_key(spec)).config
+        if spec.experts:
+            return _grouped_plan(spec, scheduled, config, torch_device, GRADIENTS in needs)
         return kernel_plan(spec, scheduled, config, torch_device)
 
+    has_many_rows = spec.rows_per_expert > _NATIVE_ROWS
     native = KernelOption(
         lambda: unsupported(beyond_gradients, dtypes, "native"),
         lambda: in_torch._replace(forward=native_matmul.bind(spec)),
-        [f"torch's matmul is quicker for more than {_NATIVE_ROWS} rows"] * (spec.m > _NATIVE_ROWS),
+        [f"torch's matmul is quicker for more than {_NATIVE_ROWS} rows"] * has_many_rows,
         library.MATMUL,
     )
     triton = KernelOption(triton_limits, bind_triton)
@@ -115,7 +143,7 @@ def kernel_plan(
     def decode(data: Tensor, scales: Tensor, format: str, dtype: torch.dtype) -> Tensor:
         return decoder(format)(data, scales)
 
-    plan = _in_pieces(spec, Dequantizer(decode, _DECODED_ELEMENTS))
+    plan = torch_plan(spec, Dequantizer(decode, _DECODED_ELEMENTS))
     is_wanted = config.has("dequantize") and torch_matmul.has_one_dtype(spec)
     if is_wanted or spec.dtype == torch.float32:
         for format in (spec.w_format, spec.x_format or spec.w_format):
@@ -124,8 +152,28 @@ def kernel_plan(
     return plan._replace(forward=fitted(spec, device, config, torch_device).bind(torch_device))
 
 
-def _in_pieces(spec: MatmulSpec, dequantizer: Dequantizer) -> MatmulPlan:
+def _grouped_plan(
+    spec: MatmulSpec, device: Device, config: Config, torch_device: torch.device, is_training: bool
+) -> MatmulPlan:
+    @functools.cache
+    def gradient() -> Callable[[MatmulCall], Tensor]:
+        with triton_support.building():
+            return fitted(spec, device, config, torch_device, is_gradient=True).bind(torch_device)
+
+    if is_training:
+        gradient()  # Compile now, while a build failure can still fall back.
+    forward = fitted(spec, device, config, torch_device).bind(torch_device)
+    return MatmulPlan(forward, lambda d_out, call: gradient()(call._replace(x=d_out, bias=None)))
+
+
+def torch_plan(spec: MatmulSpec, dequantizer: Dequantizer, on_host: bool = False) -> MatmulPlan:
+    """With `on_host`, a grouped matmul may read its offsets in Python."""
+    if spec.experts:
+        return MatmulPlan(
+            lambda call: grouped.multiply(call, spec, dequantizer, on_host),
+            lambda d_out, call: grouped.gradient_of_x(d_out, call, spec, dequantizer, on_host),
+        )
     return MatmulPlan(
-        functools.partial(torch_matmul.multiply, spec=spec, dequantizer=dequantizer),
-        functools.partial(torch_matmul.gradient_of_x, spec=spec, dequantizer=dequantizer),
+        lambda call: torch_matmul.multiply(call, spec, dequantizer),
+        lambda d_out, call: torch_matmul.gradient_of_x(d_out, call, spec, dequantizer),
     )

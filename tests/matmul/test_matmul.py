@@ -15,6 +15,7 @@ from accel.kernels.fallback import matmul as torch_matmul
 from accel.op_builder.common import triton_support
 from accel.op_builder.scaled_matmul import plan as matmul_plan
 from tests.support.harness import DEVICE, KERNELS, NAN, Harness, assert_matches, randn
+from tests.support.weights import mx_weights
 
 pytestmark = pytest.mark.filterwarnings("ignore::accel.FallbackWarning")
 
@@ -23,11 +24,7 @@ backends = pytest.mark.parametrize("backend", [*KERNELS, "reference"])
 
 
 def weights(n, k, format="mxfp4"):
-    """Neighbouring blocks differ in scale, so that a misplaced one shows."""
-    sizes = 2.0 ** torch.randint(-3, 3, (n, k // 32, 1), device=DEVICE)
-    return accel.quantize_mx(
-        (randn(n, k // 32, 32) * sizes).flatten(1), format, backend="reference"
-    )
+    return mx_weights(n, k, format=format)
 
 
 def exact(x, w, bias=None):
