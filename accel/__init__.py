@@ -5,7 +5,8 @@ from accel._accelerators.base import Accelerator
 from accel._accelerators.lookup import get_accelerator
 from accel._api.attention import attention, explain, merge
 from accel._api.kv_cache import append_kv, empty_kv, quantize_kv
-from accel._api.matmul import MXLinear, grouped_matmul, quantize_mx, scaled_matmul
+from accel._api.layers import MXLinear
+from accel._api.matmul import grouped_matmul, quantize_mx, scaled_matmul
 from accel._calls.prefixes import find_prefixes
 from accel._platform.device import Device
 from accel._quant.kv import QuantizedKV

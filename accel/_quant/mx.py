@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from numbers import Integral
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from accel._common.checks import FLOATS, check_saved_version, check_tensor
+from accel._common.checks import FLOATS, INTEGERS, check_saved_version, check_tensor
 from accel._common.torch_state import register_container
 from . import codec
 from .formats import E8M0, FORMATS, MX_BLOCK, MX_FORMATS, Encoding
@@ -31,6 +32,7 @@ class QuantizedMX:
     """
 
     __module__ = "accel"  # Saved files name the class, so its path must survive a file move.
+    _dtype = torch.float32
 
     def __init__(self, blocks: Tensor, scales: Tensor) -> None:
         check_tensor("blocks", blocks, BLOCK_DTYPES, blocks)
@@ -64,11 +66,30 @@ class QuantizedMX:
         return self._data.device
 
     @property
+    def dtype(self) -> torch.dtype:
+        """For a layer's `weight`, the dtype that the layer computes in. Otherwise float32."""
+        return self._dtype
+
+    @property
+    def requires_grad(self) -> bool:
+        return False
+
+    @property
+    def ndim(self) -> int:
+        return self.dim()
+
+    @property
     def nbytes(self) -> int:
         return self._data.nbytes + self._scales.nbytes
 
     def dim(self) -> int:
         return self._data.dim()
+
+    def size(self, dim: int | None = None) -> torch.Size | int:
+        return self.shape if dim is None else self.shape[dim]
+
+    def numel(self) -> int:
+        return self.shape.numel()
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         if dtype not in FLOATS:
@@ -81,10 +102,19 @@ class QuantizedMX:
         data, scales = (x.to(device, non_blocking=non_blocking) for x in (self._data, self._scales))
         return assemble(data, scales, self._format)
 
-    def __getitem__(self, index: int | slice) -> QuantizedMX:
+    def __getitem__(self, index: int | slice | Tensor) -> QuantizedMX:
         """Indexes the first axis, for example to take one expert's weights or a range of rows."""
-        if type(index) not in (int, slice) or self.dim() < 2:
-            raise IndexError("index: expected an int or a slice, and an axis before the last")
+        if isinstance(index, Tensor):
+            is_valid = index.dtype in INTEGERS
+        else:
+            is_valid = isinstance(index, (int, Integral, slice)) and not isinstance(index, bool)
+        if not is_valid or self.dim() < 2:
+            raise IndexError(
+                "index: expected an int, a slice or a tensor of integers, and an axis before the "
+                "last"
+            )
+        if isinstance(index, Tensor) and index.dim() == 0:
+            return self[index[None]][0]  # torch would read a scalar index on the host.
         data, scales = self._data[index].contiguous(), self._scales[index].contiguous()
         return assemble(data, scales, self._format)
 

@@ -179,6 +179,22 @@ def test_the_module_stands_in_for_a_linear_layer(format):
             assert module(x).dtype == torch.bfloat16
 
 
+def test_code_that_looks_at_or_casts_a_layer():
+    linear = torch.nn.Linear(64, 24, False, DEVICE, torch.bfloat16)
+    module, x = accel.MXLinear.from_linear(linear), randn(2, 64)
+    for name in ("dtype", "device", "shape", "ndim"):
+        assert getattr(module.weight, name) == getattr(linear.weight, name)
+    weight = module.weight
+    assert (weight.size(-1), weight.numel(), weight.requires_grad) == (64, 24 * 64, False)
+    assert accel.MXLinear.from_linear(module, "mxfp8") is module
+
+    assert module.half().weight.dtype == torch.float16
+    model = torch.nn.Sequential(module).type(torch.float32)
+    assert (module.weight.dtype, module.blocks.data_ptr()) == (x.dtype, weight.blocks.data_ptr())
+    assert_matches(model(x), exact(x, weight))
+    assert module.to("meta").weight.device.type == "meta"
+
+
 def test_the_builder_is_found_by_either_name():
     accelerator = accel.get_accelerator()
     assert accelerator.get_op_builder("scaled_matmul") is accel.ScaledMatmulBuilder
@@ -229,8 +245,9 @@ def test_a_saved_module_names_its_public_class_and_a_newer_state_dict_is_refused
 
 def test_buffers_that_were_cast_or_replaced_are_refused():
     x, (cast, cut) = randn(2, 64), (accel.MXLinear.from_weight(weights(8, 64)) for _ in range(2))
+    cast.blocks = cast.blocks.float()
     with pytest.raises(TypeError, match="w's blocks"):
-        cast.type(torch.float32)(x)
+        cast(x)
     cut.scales = cut.scales[:4]
     with pytest.raises(ValueError, match="w's scales"):
         cut(x)

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import accel
-from tests.support.harness import DEVICE, INF, KERNELS, NAN, ROOT, randn
+from tests.support.harness import DEVICE, INF, KERNELS, NAN, ROOT, ints, randn
 
 TYPES = {"mxfp4": ml_dtypes.float4_e2m1fn, "mxfp8": ml_dtypes.float8_e4m3fn}
 FIXTURE = ROOT / "tests/fixtures/mx-v1.pt"
@@ -111,6 +111,14 @@ def test_packed_tensors_are_wrapped_and_not_copied(format):
         assert_equal(w[1][2:4].dequantize(), values_of(experts)[1, 2:4])
 
 
+def test_a_routers_index_picks_experts():
+    experts = accel.quantize_mx(randn(3, 5, 64), "mxfp4")
+    for index in (torch.tensor(1), ints(-1), ints([2, 0, 2]), ints([[1], [0]]), np.int64(1)):
+        assert_equal(experts[index].dequantize(), values_of(experts)[index])
+    pick = torch.compile(lambda i: experts[i].dequantize(), backend="aot_eager", fullgraph=True)
+    assert_equal(pick(ints(1)), values_of(experts)[1])
+
+
 def test_version_1_opens_whole():
     saved = torch.load(FIXTURE, weights_only=True)
     for format in TYPES:
@@ -148,6 +156,7 @@ def zeros(*shape):
         (lambda: accel.QuantizedMX(zeros(4, 24), zeros(4, 1)), ValueError, "scales: .*shape"),
         (lambda: accel.QuantizedMX(zeros(4, 16), randn(4, 1)), TypeError, "scales: .*dtype"),
         (lambda: accel.QuantizedMX(zeros(16), zeros(1))[0], IndexError, "index"),
+        (lambda: accel.QuantizedMX(zeros(2, 16), zeros(2, 1))[zeros(2)], IndexError, "index"),
         (lambda: accel.MXLinear(40, 8), ValueError, "in_features"),
     ],
 )
