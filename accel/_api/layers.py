@@ -48,7 +48,7 @@ class MXModule(nn.Module):
             return fn(tensor) if probe.dtype == torch.uint8 else tensor.to(probe.device)
 
         self._dtype = fn(self.blocks.new_empty(0, dtype=self._dtype)).dtype
-        return super()._apply(keeping_bytes, recurse)
+        return super()._apply(keeping_bytes, recurse)  # type: ignore[no-untyped-call]
 
     def _load_from_state_dict(
         self, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *others: Any

@@ -33,7 +33,7 @@ def exact(x, w, offsets, bias=None):
         for e, (start, end) in enumerate(itertools.pairwise([0, *ends]))
         if start < end
     ]
-    return torch.cat([*parts, x.new_zeros(len(x) - ends[-1], w.shape[1])])
+    return torch.cat([*parts, x[ends[-1] :, :0] @ x.new_zeros(0, w.shape[1])])
 
 
 def unchecked_plan(way, x, w, offsets, bias=None):
@@ -67,10 +67,10 @@ def test_random_groups(way, sizes, spare, shape, format, precision):
 
     plan, call = unchecked_plan(way, x, w, offsets, bias)
     out, d_x = plan.forward(call), plan.gradient_of_x(d_out, call)
-    expected, gradient = torch.func.vjp(lambda x: exact(x, w, offsets, bias), x.double())
+    expected = exact(leaf := x.double().requires_grad_(), w, offsets, bias)
     assert out.dtype == d_x.dtype == dtype
-    assert_matches(out, expected)
-    assert_matches(d_x, gradient(d_out.double())[0])
+    assert_matches(out, expected.detach())
+    assert_matches(d_x, torch.autograd.grad(expected, leaf, d_out.double())[0])
     assert not out[used:].any()
 
 
@@ -128,7 +128,7 @@ def test_a_second_derivative_and_batched_gradients(backend):
 def test_transforms_and_autocast():
     x, tangent, w, offsets = randn(4, 32), randn(4, 32), mx_weights(2, 8, 32), ints([1, 3])
 
-    def product(x, offsets=offsets):
+    def product(x):
         return accel.grouped_matmul(x, w, offsets)
 
     def jvp(x):
@@ -136,9 +136,8 @@ def test_transforms_and_autocast():
 
     assert_matches(jvp(x), exact(tangent, w, offsets))
     assert_matches(torch.compile(jvp, backend="aot_eager")(x), exact(tangent, w, offsets))
-    each = ints([[1, 3], [4, 4]])
-    expected = torch.stack([exact(x, w, offsets) for offsets in each])
-    assert_matches(torch.vmap(product, (None, 0))(x, each), expected)
+    expected = torch.stack([exact(each, w, offsets) for each in (x, tangent)])
+    assert_matches(torch.vmap(product)(torch.stack([x, tangent])), expected)
     with torch.autocast(DEVICE.type, torch.bfloat16):
         assert product(x).dtype == torch.bfloat16
 

@@ -1,0 +1,1 @@
+"""Models whose linear layers and experts are kept in MXFP4 or MXFP8."""
