@@ -17,7 +17,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import code_generator
 
 from accel._platform.device import Device
-from accel.op_builder.attention.backends.flash_run import launch
+from accel.kernels.runtime import kernel
 
 
 @functools.cache
@@ -26,7 +26,7 @@ def install() -> None:
     # The backend's module is loaded by path, and so is not in sys.modules.
     backend_globals = triton.backends.backends["intel"].compiler.__init__.__globals__
     backend_globals["compile_module_from_src"] = lambda *_: parser
-    vars(launch).update(_offline_target=_target, _ensure_writable_cache=lambda: None)
+    vars(kernel).update(_offline_target=_target, _ensure_writable_cache=lambda: None)
 
     tl.constexpr.__getattr__ = _field_of_constant
     tl.constexpr.__getitem__ = lambda constant, i: tl.constexpr(constant.value[int(i)])
