@@ -62,7 +62,7 @@ def grouped_matmul(ptr: MatmulPointers, size: MatmulSizes, C: tl.constexpr) -> N
 
 @triton.jit
 def grouped_gradient(ptr: MatmulPointers, size: MatmulSizes, C: tl.constexpr) -> None:
-    """out[m] = x[m] @ w[e], which is the gradient of the product's x if this x is its result's."""
+    """out[m] = x[m] @ w[e]. Given the gradient of a product's result, this gives its input's."""
     W: tl.constexpr = C.w
     DTYPE: tl.constexpr = C.dtype
     k_tiles = tl.cdiv(size.k, C.block_k)

@@ -151,9 +151,8 @@ class Dequantize:
             programs = cdiv(rows, _ROWS_AT_ONCE) * cdiv(k, _COLUMNS_AT_ONCE)
             launch = self.kernel.bind(device, programs, MatmulSizes(0, rows, k, 1), self._variant)
             out = data.new_empty((rows, k), dtype=dtype)
-            launch(
-                runtime.current_stream(), (None, None, data, scales, None, None, out, None, None)
-            )
+            tensors = None, None, data, scales, None, None, out, None, None
+            launch(runtime.current_stream(), tensors)
             return out
 
         return runtime.guarded(run)

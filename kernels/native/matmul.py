@@ -13,6 +13,10 @@ from . import abi
 from .library import MATMUL
 
 
+def _vector(dtype: torch.dtype | None, length: int) -> abi.Field:
+    return abi.ABSENT if dtype is None else abi.contiguous_field(dtype, (length,), 1)
+
+
 def bind(spec: MatmulSpec) -> Callable[[MatmulCall], Tensor]:
     """The function to run on each call that `spec` describes."""
     m, n, k, experts = spec.m, spec.n, spec.k, max(spec.experts, 1)
@@ -21,10 +25,8 @@ def bind(spec: MatmulSpec) -> Callable[[MatmulCall], Tensor]:
         abi.contiguous_field(spec.dtype, (m, k), 2),
         abi.contiguous_field(torch.uint8, (experts * n, k // codes.per_byte), 2, codes),
         abi.contiguous_field(torch.uint8, (experts * n, k // MX_BLOCK), 2),
-        abi.contiguous_field(spec.bias_dtype, (experts * n,), 1) if spec.bias_dtype else abi.ABSENT,
-        abi.contiguous_field(spec.offsets_dtype, (experts,), 1)
-        if spec.offsets_dtype
-        else abi.ABSENT,
+        _vector(spec.bias_dtype, experts * n),
+        _vector(spec.offsets_dtype, experts),
         abi.contiguous_field(spec.out_dtype, (m, n), 2),
     ]
     launch, packed = abi.launcher(MATMUL, fields), abi.pack(fields, (m, n, k, experts))

@@ -52,13 +52,8 @@ def find_plan(call: MatmulCall) -> MatmulPlan:
         return _plan(call)
     tensors = [t for t in matmul_tensors(call) if t is not None]
     options = call.x_format, call.w_format, call.out_dtype, call.backend
-    kind = (
-        options,
-        call.bias is None,
-        call.offsets is None,
-        env.dispatch_settings(),
-        torch.is_grad_enabled(),
-    )
+    absent = call.bias is None, call.offsets is None
+    kind = options, absent, env.dispatch_settings(), torch.is_grad_enabled()
     try:
         plan = PLANS.find(kind, tensors)
     except (AttributeError, TypeError, RuntimeError):  # Bad input, which planning reports.
@@ -89,7 +84,7 @@ def fitted(
 ) -> Matmul:
     from accel.kernels.matmul.launch import Matmul
 
-    if spec.dtype == torch.float32:  # Matrix units would round fp32, so a tile takes registers.
+    if spec.dtype == torch.float32:  # Exact fp32 has no matrix units, and needs small tiles.
         config = replace(config, block_m=16, block_n=32, block_k=32, num_warps=4)
     elif is_gradient:  # The gradient sums over N, and its result is `block_k` wide.
         config = replace(config, block_n=64, block_k=min(config.block_k, 128))

@@ -6,6 +6,7 @@ from typing import Any
 
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.quantizers.quantizers_utils import should_convert_module
+from transformers.utils.quantization_config import QuantizationMethod
 
 from .._register import register
 from .quantizer import METHOD, MXConfig
@@ -32,7 +33,7 @@ def load_mx(
     )
     stored = dict(getattr(config, "quantization_config", None) or {})
     method = stored.get("quant_method")
-    if method == "mxfp4" and config.model_type == "gpt_oss":
+    if method == QuantizationMethod.MXFP4 and config.model_type == "gpt_oss":
         # transformers keeps that method's name for its own loader, so describe the file as ours.
         experts = (f"model.layers.{n}.mlp.experts" for n in range(config.num_hidden_layers))
         modules = {

@@ -46,6 +46,10 @@ class MXQuantizer(HfQuantizer):  # type: ignore[misc]
     requires_calibration = True  # With this, transformers refuses an unquantised checkpoint.
     is_trainable = is_compileable = True
 
+    def __init__(self, config: MXConfig, **options: Any) -> None:
+        super().__init__(config, **options)
+        self._shapes: dict[str, torch.Size] = {}  # Of each tensor of codes or scales to be loaded.
+
     def is_serializable(self) -> bool:
         return True
 
@@ -53,7 +57,6 @@ class MXQuantizer(HfQuantizer):  # type: ignore[misc]
         if getattr(model.config, "distributed_config", None) is not None:
             raise ValueError("distributed_config: MXFP weights cannot be sharded; use device_map")
         formats = {_in_body(model, x): f for x, f in self.quantization_config.modules.items()}
-        self._shapes: dict[str, torch.Size] = {}
         for name, site in list(find_sites(model)):
             if format := formats.get(_in_body(model, name)):
                 module = site.replace(format)
