@@ -43,6 +43,7 @@ class Nvidia(Vendor):
             has_ptx=sm > 0,
             has_cudnn=sm > 0,
             has_async_copy=True,
+            has_narrow_mma=True,
             has_tma=sm >= 90,
             has_wgmma=sm == 90,
             keeps_subnormals=True,

@@ -25,6 +25,8 @@ class Capabilities(NamedTuple):
     has_cudnn: bool = False
     has_async_copy: bool = False
     """Whether Triton's pipeline loads tiles ahead into shared memory without using registers."""
+    has_narrow_mma: bool = False
+    """Whether a matrix instruction's result may have only 8 columns."""
     has_tma: bool = False
     has_wgmma: bool = False
     """Whether the architecture has Hopper's warp-group matrix instructions."""

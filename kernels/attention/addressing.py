@@ -268,11 +268,14 @@ def load_words(
     COUNT: tl.constexpr,
     S: tl.constexpr,
     mask: tl.tensor = None,
+    TRANSPOSED: tl.constexpr = False,
 ) -> tl.tensor:
     """Loads the words that hold elements `FIRST` to `FIRST + COUNT` of each head."""
     END: tl.constexpr = FIRST + COUNT if S.dim > FIRST + COUNT else S.dim
     starts, first = head_starts(stride, place, S.vector), FIRST // S.planes
-    return load_heads(cache, starts, stride[3], END // S.planes, COUNT // S.planes, first, mask)
+    return load_heads(
+        cache, starts, stride[3], END // S.planes, COUNT // S.planes, first, mask, TRANSPOSED
+    )
 
 
 @triton.jit

@@ -88,6 +88,8 @@ class Tiles:
     """Copies of each row, one per quantisation group of a head: see `scales`."""
     block_m: int
     """`rows * copies`, padded to the smallest size that matrix instructions take."""
+    transposed: bool
+    """Whether products are formed as K @ Q.T and V.T @ P.T, whose narrow side holds the rows."""
     block_n: int
     page_size: int
     page_run: int

@@ -82,10 +82,14 @@ def load_keys(args: Args, place: Place, C: tl.constexpr) -> Any:
 
 
 @triton.jit
-def _add_products(acc: tl.tensor, planes: tl.tuple, words: tl.tuple, S: tl.constexpr) -> tl.tensor:
+def _add_products(acc: tl.tensor, planes: tl.tuple, words: tl.tuple, C: tl.constexpr) -> tl.tensor:
+    S: tl.constexpr = C.k
     for piece in tl.static_range(len(planes)):
         k = operand(words[piece // S.planes], piece % S.planes, S)
-        acc = tl.dot(planes[piece], k.T, acc, input_precision="ieee")
+        if C.transposed:
+            acc = tl.dot(k, planes[piece].T, acc.T).T
+        else:
+            acc = tl.dot(planes[piece], k.T, acc, input_precision="ieee")
     return acc
 
 
@@ -104,9 +108,8 @@ def _descaled(args: Args, q: Queries, dot: tl.tensor, place: Place, C: tl.conste
 
 @triton.jit
 def multiply(args: Args, q: Queries, words: tl.tuple, place: Place, C: tl.constexpr) -> tl.tensor:
-    S: tl.constexpr = C.k
     product = tl.full([C.block_m, C.block_n], 0.0, tl.float32)
-    return _descaled(args, q, _add_products(product, q.planes, words, S), place, C)
+    return _descaled(args, q, _add_products(product, q.planes, words, C), place, C)
 
 
 @triton.jit
@@ -123,5 +126,5 @@ def multiply_in_pieces(
         piece = load_heads(ptr.q, q_starts, stride.q[3], S.dim, C.block_k, word * S.planes)
         words = load_heads(ptr.k, k_starts, stride.k[3], S.dim // S.planes, WORDS, word)
         planes = _planes(piece, q.q_scale, word * S.planes, C)
-        product = _add_products(product, planes, (words,), S)
+        product = _add_products(product, planes, (words,), C)
     return _descaled(args, q, product, place, C)

@@ -56,6 +56,7 @@ def tiles_of(
         rows=rows,
         copies=copies,
         block_m=max(MIN_TILE, rows * copies),
+        transposed=False,
         block_n=config.block_n,
         page_size=spec.page_size,
         page_run=math.gcd(spec.page_size, config.block_n // 2) if starts_at_zero else 1,

@@ -48,11 +48,12 @@ def _over_gain(p_max: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def load_values(args: Args, place: Place, in_range: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """A tile of V's words: `[keys, words]`, or the reverse if `C.transposed`."""
     S: tl.constexpr = C.v
     # Slots past the end re-read the last value with weight 0. e5m2 can hold infinity, and 0 * inf
     # is NaN, so mask them.
     mask = in_range[:, None] if S.has_infinity else None
-    return load_words(args.ptr.v, args.stride.v, place, 0, S.block, S, mask)
+    return load_words(args.ptr.v, args.stride.v, place, 0, S.block, S, mask, C.transposed)
 
 
 @triton.jit
@@ -93,7 +94,11 @@ def fold_codes(
             # Matrix units truncate, so a long sum of unsigned codes drifts low. Adding each tile's
             # shift at once keeps the sum as small as the result, and its drift too.
             acc += (shift * _gain(p_max) * (1 / S.decoders[plane].unit))[:, None]
-        planes += (tl.dot(weights.to(v.dtype), v, acc, input_precision="ieee"),)
+        if C.transposed:
+            acc = tl.dot(v, weights.to(v.dtype).T, acc.T).T
+        else:
+            acc = tl.dot(weights.to(v.dtype), v, acc, input_precision="ieee")
+        planes += (acc,)
     return Sums(row_max, row_sum, planes, p_max)
 
 

@@ -40,12 +40,15 @@ def load_heads(
     BLOCK: tl.constexpr,
     first: tl.tensor = 0,
     mask: tl.tensor = None,
+    TRANSPOSED: tl.constexpr = False,
 ) -> tl.tensor:
     """Loads `BLOCK` elements from `first` of the head vector at each start, zero past `WIDTH`."""
     element = first + tl.arange(0, BLOCK)[None, :]
     address = base + offset(element, stride) + starts
     if WIDTH % BLOCK != 0:
         mask = element < WIDTH if mask is None else mask & (element < WIDTH)
+    if TRANSPOSED:  # Transposing loaded words would keep Triton from pipelining their load.
+        address, mask = address.T, mask if mask is None else mask.T
     return tl.load(address) if mask is None else tl.load(address, mask, other=0)
 
 

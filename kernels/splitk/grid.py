@@ -9,6 +9,9 @@ from .arguments import SplitKGrid
 MOST_DECODE_ROWS = 64
 """The query rows per KV head up to which a sequence is limited by memory, not by arithmetic."""
 
+NARROW_ROWS = 8
+"""The rows of a tile whose products are transposed, so that it needs no padding to 16."""
+
 _MIN_KEYS_PER_WORKER = 64
 _SHORT_KEYS = 1024
 _MIN_INVARIANT_KEYS = 512  # Per batch-invariant split: enough to hide its start-up and merge.
@@ -27,7 +30,17 @@ def wanted_rows(spec: AttentionSpec, part: Part = WHOLE_CALL) -> int:
     if spec.uses("batch_invariant") or (part.decode_queries and not may_be_even_decode(spec)):
         typical = 1
     # Any tile height is correct for a packed batch. A floor of 16 means fewer variants to compile.
-    return max(16, typical * spec.group)
+    is_narrow = can_be_narrow(spec) and spec.max_queries * spec.group <= NARROW_ROWS
+    return NARROW_ROWS if is_narrow else max(16, typical * spec.group)
+
+
+def can_be_narrow(spec: AttentionSpec) -> bool:
+    """Whether a call is bound by instructions, of which a tile of `NARROW_ROWS` saves a third.
+
+    A narrow tile sums in another order, so batch-invariant calls never take one.
+    """
+    is_quantised = spec.k_encoding is not None and spec.v_encoding is not None
+    return is_quantised and spec.dtype.itemsize == 2 and not spec.uses("batch_invariant")
 
 
 def may_be_even_decode(spec: AttentionSpec) -> bool:

@@ -24,14 +24,14 @@ from accel._common.records import changed
 from accel._platform.device import Device, capabilities
 from accel._tuning.config import MIN_TILE, Config
 from ..attention import lowering
-from ..attention.arguments import WHOLE_CALL, Extras, Part, Sizes, Strides, row_copies
+from ..attention.arguments import WHOLE_CALL, Extras, Part, Sizes, Strides, Tiles, row_copies
 from ..runtime import workspace
-from ..runtime.kernel import Constant, Kernel, Pointer, Runtime
+from ..runtime.kernel import TRITON_VERSION, Constant, Kernel, Pointer, Runtime
 from ..runtime.layout import broadcast_strides, in_vectors
 from ..runtime.operands import Layouts, compiler_options, has_wide_strides, operands_of
 from ..runtime.sizes import MAX_LENGTH, cdiv, next_power_of_2
 from .arguments import SplitKPointers, SplitKVariant
-from .grid import choose_grid, min_share, min_split, wanted_rows
+from .grid import NARROW_ROWS, can_be_narrow, choose_grid, min_share, min_split, wanted_rows
 from .kernel import splitk_attention
 
 _MERGE_FLOATS_PER_WARP = 2048
@@ -177,6 +177,14 @@ def _adapted(config: Config, spec: AttentionSpec, layouts: Layouts, device: Devi
     return config
 
 
+def _narrowed(tiles: Tiles, spec: AttentionSpec, config: Config, device: Device) -> Tiles:
+    fits = tiles.rows * tiles.copies <= NARROW_ROWS and not tiles.v_in_k
+    is_offered = capabilities(device).has_narrow_mma and TRITON_VERSION >= (3, 6)
+    if fits and is_offered and can_be_narrow(spec):
+        return replace(tiles, block_m=NARROW_ROWS, transposed=True)
+    return tiles
+
+
 def _variant(
     call: AttentionCall,
     spec: AttentionSpec,
@@ -196,7 +204,7 @@ def _variant(
     has_splits = spec.uses("num_splits", "batch_invariant")
     is_aligned = all(layouts[name].vector > 1 for name in "qkv")
     return SplitKVariant(
-        **vars(lowering.sharing_v(tiles, call, layouts)),
+        **vars(_narrowed(lowering.sharing_v(tiles, call, layouts), spec, config, device)),
         ragged=spec.uses(*RAGGED_FEATURES) or part != WHOLE_CALL,
         one_tile=one_tile,
         wide=most_units >= 1 << 31 or has_wide_strides(lowering.inputs_of(call)),

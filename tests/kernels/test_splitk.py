@@ -7,10 +7,11 @@ import torch
 
 import accel
 from accel._calls.validate import validate
-from accel._platform.device import TARGETS, describe
+from accel._platform.device import TARGETS, capabilities, describe
 from accel._samples.workload import Workload
 from accel._tuning.config import Config
 from accel.op_builder.attention.backends.splitk import fitted
+from accel.op_builder.common import triton_support
 from tests.support import oracle
 from tests.support.harness import DEVICE, assert_matches, ints, python, qkv
 
@@ -175,3 +176,21 @@ def test_heads_multiplied_in_pieces(dim, cache):
     launch = fitted(call, validate(call), card, Config(16, 32, 4, 1, 1, block_k=64))
     assert launch.variant.block_k == 64
     assert_matches(launch.bind()(call)[0], oracle.attention(*call[:3], **call.options)[0])
+
+
+@pytest.mark.parametrize("cache", ["int4", "int4_g2", "int8", "fp8_static", "fp8_e5m2", "mxfp4"])
+@pytest.mark.parametrize("page_size", [0, 16])
+def test_narrow_tiles(cache, page_size):
+    from accel.kernels.runtime.kernel import TRITON_VERSION
+
+    workload = Workload((199, 5), 6, 2, 64, torch.float16, page_size=page_size, cache=cache)
+    call = workload.call(DEVICE)
+    card = triton_support.scheduled_as(describe(DEVICE))
+    launch = fitted(call, validate(call), card, Config(16, 32, 1, 3, 2))
+    is_offered = capabilities(card).has_narrow_mma and TRITON_VERSION >= (3, 6)
+    assert launch.variant.block_m == (8 if is_offered else 16)
+    assert_matches(launch.bind()(call)[0], oracle.attention(*call[:3], **call.options)[0])
+
+
+def test_a_batch_invariant_call_never_takes_narrow_tiles():
+    assert not lowered(Workload((99,), cache="int4"), batch_invariant=True).variant.transposed
