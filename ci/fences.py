@@ -29,14 +29,24 @@ _RULES = {
     "sm": Rules(
         "ptx", r"atom\.\S*acq_rel", r"st\.global", r"ld\.global", *[r"bar(rier)?\.\S*sync"] * 2
     ),
+    # Intel's barrier may fence only shared memory, so each thread releases and acquires.
+    **dict.fromkeys(
+        ("pvc", "bmg", "arc"),
+        Rules(
+            "llir",
+            r"atomicrmw add .* acq_rel",
+            r"store .*addrspace\(1\)",
+            r"load .*addrspace\(1\)",
+            r"i32 0 release.*[bB]arrier",
+            r"i32 0 acquire",
+        ),
+    ),
 }
 
 
 def missing(arch: str, stages: Mapping[str, str]) -> str | None:
-    """`stages` is a compiled kernel's `asm`. SPIR-V is not checked."""
-    rules = next((x for prefix, x in _RULES.items() if arch.startswith(prefix)), None)
-    if rules is None:
-        return None
+    """`stages` is a compiled kernel's `asm`."""
+    rules = next(x for prefix, x in _RULES.items() if arch.startswith(prefix))
     text = stages[rules.stage]
     for atomic in re.finditer(rules.atomic, text):
         before = re.split(rules.store, text[: atomic.start()])[-1]

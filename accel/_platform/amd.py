@@ -7,6 +7,8 @@ import torch
 
 from .vendor import Capabilities, Chip, Options, Vendor
 
+_UNIT_BANDWIDTHS = {"gfx90a": 16, "gfx942": 20, "gfx950": 31}  # RDNA's cards have about 10.
+
 
 class Amd(Vendor):
     name, device_type, runtime = "rocm", "cuda", "hip"
@@ -44,6 +46,10 @@ class Amd(Vendor):
             scaled_mma=("amdgcn", "v_mfma_scale_f32") if arch == "gfx950" else None,
             await_stores="s_waitcnt vmcnt(0)" if is_cdna else None,
             acquires_by_barrier=not is_cdna,
+            thread_registers=256,
+            unit_registers=(128 if is_cdna else 96) << 10,
+            unit_bandwidth=_UNIT_BANDWIDTHS.get(arch, 10),
+            tile_copies=1 if is_cdna else 4 if arch.startswith("gfx11") else 2,
             # From Triton 3.6, waves_per_eu is a maximum too, so the likeliest row leaves it free.
             likely_options=(matrix, (("waves_per_eu", 2), *matrix)),
         )

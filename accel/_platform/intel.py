@@ -13,6 +13,7 @@ _IDS = {
     "arc": range(0x5690, 0x56C3),
 }
 _NAMES = {"pvc": r"GPU Max", "bmg": r"Arc.* B\d", "arc": r"Arc.* A\d"}
+_UNIT_BANDWIDTHS = {"pvc": 26, "bmg": 23}
 _GRF_MODES = {"small": "128", "large": "256"}  # Their names before Triton 3.6, and from it on.
 
 
@@ -43,7 +44,11 @@ class Intel(Vendor):
         return arch, Chip(properties.gpu_subslice_count, 32, shared_memory)
 
     def capabilities(self, arch: str) -> Capabilities:
-        return Capabilities(likely_options=((("grf_mode", "auto"),), (("grf_mode", "default"),)))
+        return Capabilities(
+            has_local_barriers=True,  # With Triton before 3.7.1.
+            unit_bandwidth=_UNIT_BANDWIDTHS.get(arch, 18),
+            likely_options=((("grf_mode", "auto"),), (("grf_mode", "default"),)),
+        )
 
     def spelt_for(self, triton: tuple[int, ...], value: Any) -> Any:
         names = _GRF_MODES if triton >= (3, 6) else {new: old for old, new in _GRF_MODES.items()}

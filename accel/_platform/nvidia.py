@@ -8,6 +8,8 @@ import torch
 
 from .vendor import Capabilities, Chip, Vendor
 
+_UNIT_BANDWIDTHS = {80: 19, 90: 36, 100: 54, 103: 54}  # Cards with HBM. The others have about 11.
+
 
 class Nvidia(Vendor):
     name = device_type = runtime = "cuda"
@@ -44,10 +46,13 @@ class Nvidia(Vendor):
             has_cudnn=sm > 0,
             has_async_copy=True,
             has_narrow_mma=True,
+            has_async_mma=sm // 10 in (9, 10),
             has_tma=sm >= 90,
             has_wgmma=sm == 90,
             keeps_subnormals=True,
             scaled_mma=("ptx", r"mma\.sync\S*block_scale") if sm == 120 else None,
+            thread_registers=255,
+            unit_bandwidth=_UNIT_BANDWIDTHS.get(sm, 11),
             likely_options=((("launch_pdl", True),) * (sm >= 90) + (("prefetch", True),),),
         )
 

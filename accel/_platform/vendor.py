@@ -27,6 +27,8 @@ class Capabilities(NamedTuple):
     """Whether Triton's pipeline loads tiles ahead into shared memory without using registers."""
     has_narrow_mma: bool = False
     """Whether a matrix instruction's result may have only 8 columns."""
+    has_async_mma: bool = False
+    """Whether matrix instructions read shared memory, and run beside other instructions."""
     has_tma: bool = False
     has_wgmma: bool = False
     """Whether the architecture has Hopper's warp-group matrix instructions."""
@@ -38,6 +40,16 @@ class Capabilities(NamedTuple):
     """The instruction that waits for a warp's stores, where a barrier does not."""
     acquires_by_barrier: bool = False
     """Whether warps have caches of their own, which a barrier after an atomic must invalidate."""
+    has_local_barriers: bool = False
+    """Whether a barrier may order only shared memory, and not global memory."""
+    thread_registers: int = 128
+    """The most 32-bit registers that a thread may have."""
+    unit_registers: int = 1 << 16
+    """The 32-bit registers of a compute unit."""
+    unit_bandwidth: int = 16
+    """The memory bandwidth of the architecture's fastest card, in GB/s for each compute unit."""
+    tile_copies: int = 1
+    """How many times over a matrix product's operands lie in registers, across lanes and warps."""
     likely_options: tuple[Options, ...] = ((),)
     """The sets of options that the tuner tries, the likeliest first."""
 

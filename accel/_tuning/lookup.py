@@ -1,4 +1,4 @@
-"""Finds a call's row: in the user's table, then among measured rows, then among estimates."""
+"""Finds a call's row: in the user's table, then among measured rows, and else from the model."""
 
 import functools
 import re
@@ -9,7 +9,7 @@ from pathlib import Path
 from accel._platform import env
 from accel._platform.device import Device
 from accel._platform.vendors import find_vendor
-from . import table
+from . import model, table
 from .kernels import TuningKey, honoured
 from .table import Row
 
@@ -37,7 +37,8 @@ def find_row(device: Device, op: str, key: TuningKey) -> Row:
 
 
 def shipped_row(device: Device, op: str, key: TuningKey) -> Row:
-    return next(row for row in _shipped_rows(device) if row.covers(op, key))
+    measured = next((row for row in _measured_rows(device) if row.covers(op, key)), None)
+    return measured or model.estimate(device, op, key)
 
 
 @functools.cache
@@ -68,17 +69,11 @@ def _honoured(row: Row, vendor: str) -> Row:
 
 
 @functools.cache
-def _shipped_rows(device: Device) -> list[Row]:
-    measured = sorted(path.name for path in SHIPPED.glob(f"{device.arch}-*.json"))
-    levels = {
-        **{name: "device" for name in measured if name == file_name(device)},
-        **{name: "sibling's" for name in measured if name != file_name(device)},
-        f"{device.arch}.json": "architecture",
-        f"{device.vendor}.json": "vendor",
-    }
-    return [
-        row
-        for name, level in levels.items()
-        if (SHIPPED / name).exists()
-        for row in table.read(SHIPPED / name, device.vendor, f"{level} table {name}")
-    ]
+def _measured_rows(device: Device) -> list[Row]:
+    """The card's own rows, and then those of the other cards of its architecture."""
+    rows = []
+    own = SHIPPED / file_name(device)
+    for path in sorted(SHIPPED.glob(f"{device.arch}-*.json"), key=lambda x: (x != own, x)):
+        whose = "device" if path == own else "sibling's"
+        rows += table.read(path, device.vendor, f"{whose} table {path.name}")
+    return rows

@@ -37,6 +37,12 @@ class Row:
     measured: tuple[str, str] | None
     """The device and the Triton version, or None if the row is an estimate."""
     source: str = field(default="", compare=False)
+    leaner: tuple[Config, ...] = field(default=(), compare=False, repr=False)
+    """For the model's row, the settings to try in turn if `config` spills registers."""
+
+    @property
+    def configs(self) -> tuple[Config, ...]:
+        return self.config, *self.leaner
 
     def covers(self, op: str, call_key: TuningKey) -> bool:
         return op == self.op and set(self.key) <= set(call_key)

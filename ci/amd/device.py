@@ -28,10 +28,13 @@ _STRUCT_CODES = {"i32": "i", "i64": "q", "u32": "I", "u64": "Q", "fp32": "f", "f
 @contextlib.contextmanager
 def standing_in(device: Device, execute: Callable[[Launch], None]) -> Iterator[None]:
     """Makes accel treat the CPU as `device`. Plans are cached, so a process can have only one."""
-    compile_for = Kernel.binary
+    compile_for, usage_on = Kernel.binary, Kernel.usage
 
     def binary(kernel: Kernel, *_: object) -> Any:
         return compile_for(kernel, device, META)
+
+    def usage(kernel: Kernel, *_: object) -> Any:
+        return usage_on(kernel, device, META)
 
     def bind(kernel: Kernel, _: torch.device, programs: int, *scalars: Any) -> Callable[..., None]:
         def launch(stream: int, tensors: Sequence[Tensor | None], *rest: Any) -> None:
@@ -42,7 +45,7 @@ def standing_in(device: Device, execute: Callable[[Launch], None]) -> Iterator[N
         return launch
 
     patches: list[Any] = [
-        mock.patch.multiple(Kernel, binary=binary, bind=bind),
+        mock.patch.multiple(Kernel, binary=binary, usage=usage, bind=bind),
         mock.patch.object(Runtime, "allocator", staticmethod(_poisoning_allocator)),
         # The reference still runs on the CPU, where it can read lengths.
         mock.patch.object(sdpa, "_knows_lengths", return_value=True),

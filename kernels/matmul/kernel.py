@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from accel._quant.formats import MX_BLOCK
-from ..common.sync import arrives_last, await_grid
+from ..common.sync import Fences, arrives_last, await_grid
 from .tiles import Side, load_columns, load_dequantized, row_starts
 
 _BLOCK = tl.constexpr(MX_BLOCK)
@@ -50,8 +50,7 @@ class MatmulVariant:
     scales_ahead: bool = False
     """Whether to load the weights' scales a step early, where the compiler would not."""
     overlap_launch: bool = False
-    await_stores: str | None = None
-    acquires_by_barrier: bool = False
+    fences: Fences | None = None
     experts: int = 0
     block_e: int = 0
     """For a grouped matmul, the number of experts, and that rounded up to a power of two."""
@@ -161,7 +160,7 @@ def multiply_tile(
         within = tl.arange(0, C.block_m)[:, None] * C.block_n + tl.arange(0, C.block_n)[None, :]
         partials, live = ptr.partials + tile * size.splits * AREA + within, (m < size.m)[:, None]
         tl.store(partials + split * AREA, result, live)
-        if arrives_last(ptr.arrivals + tile, size.splits, C):
+        if arrives_last(ptr.arrivals + tile, size.splits, C.fences):
             # Sum in a fixed order, so the result does not depend on which split arrives last.
             merged = tl.full([C.block_m, C.block_n], 0.0, tl.float32)
             for other in tl.range(size.splits, loop_unroll_factor=4):

@@ -10,9 +10,10 @@ from torch import Tensor
 
 from accel._calls.matmul import MatmulCall, MatmulSpec, matmul_tensors
 from accel._platform import env
-from accel._platform.device import Device, capabilities
+from accel._platform.device import Device
 from accel._quant.formats import E8M0, FORMATS, MX_BLOCK, MX_FORMATS, Encoding
 from accel._tuning.config import Config
+from ..common.sync import fences_of
 from ..quant import storage
 from ..quant.decoders import scaled_bf16_ptx
 from ..runtime import workspace
@@ -79,8 +80,7 @@ class Matmul:
             weights_first=config.has("weights_first") and not is_raw,
             scales_ahead=spec.experts > 0 and spec.k % _K_FOR_ALIGNED_SCALES != 0,
             overlap_launch=config.has("launch_pdl"),
-            await_stores=capabilities(device).await_stores,
-            acquires_by_barrier=capabilities(device).acquires_by_barrier,
+            fences=fences_of(device, config.num_warps),
             experts=spec.experts,
             block_e=spec.experts and next_power_of_2(spec.experts),
         )  # fmt: skip

@@ -29,6 +29,7 @@ from accel._platform.vendors import find_vendor
 from . import workspace
 from .allocate import allocator
 from .failures import KnownFailure, root_cause
+from .usage import Usage, of_cross_compiled, of_loaded
 
 _ELEMENT_TYPES = {
     torch.float16: "fp16",
@@ -118,8 +119,13 @@ class Kernel:
             return True
         return bool(self.binary(device, torch_device).metadata.shared <= device.shared_memory)
 
-    def spills(self, torch_device: torch.device) -> bool:
-        return not self.is_interpreted and _load(self, torch_device).n_spills > 0
+    def usage(self, device: Device, torch_device: torch.device) -> Usage:
+        """Requires that the kernel `fits`."""
+        if self.is_interpreted:
+            return Usage()
+        if torch_device.type == "meta":
+            return of_cross_compiled(self.binary(device, torch_device))
+        return of_loaded(_load(self, torch_device))
 
     def bind(self, device: torch.device, programs: int, *scalars: Any) -> Launch:
         """Fixes the size of the 1-D grid, and the `scalars` that follow the pointers."""

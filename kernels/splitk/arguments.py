@@ -1,10 +1,15 @@
 """The split-K kernel's own arguments, beyond those of every attention kernel."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from accel._calls.attention import INPUTS
 from ..attention.arguments import Tiles, named_tuple
+
+if TYPE_CHECKING:
+    from ..common.sync import Fences
 
 SplitKPointers: Any = named_tuple(
     "SplitKPointers", (*INPUTS, "out", "lse", "prefix_out", "prefix_lse", "partials", "arrivals")
@@ -38,5 +43,4 @@ class SplitKVariant(Tiles):
     """Partial results per group of the merge tree. At least 4, so that the tree fits its slots."""
     overlap_launch: bool
     prefetch: bool
-    await_stores: str | None
-    acquires_by_barrier: bool
+    fences: Fences

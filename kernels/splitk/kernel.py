@@ -142,8 +142,9 @@ def splitk_attention(
             rows = tile_rows(seq, kv_head, q_tile, C.block_m, C, C.copies)
             first_key, end_key = key_range(args, seq, seq_work, q_tile, start, end, C)
             state = _attend(args, seq, rows, kv_head, first_key, end_key, C)
-            if args.term.suffix_queries is not None and start == 0 and seq.shared > 0:
-                state = _with_prefix(args, seq, kv_head, q_tile, state, C)
+            if args.term.suffix_queries is not None:  # noqa: SIM102  Intel's Triton needs it alone.
+                if start == 0 and seq.shared > 0:
+                    state = _with_prefix(args, seq, kv_head, q_tile, state, C)
             if C.prefetch and unit < stop:
                 prefetch_tile(args, b + 1, kv_head, tl.zeros_like(b), C)
 

@@ -25,6 +25,7 @@ from accel._platform.device import Device, capabilities
 from accel._tuning.config import MIN_TILE, Config
 from ..attention import lowering
 from ..attention.arguments import WHOLE_CALL, Extras, Part, Sizes, Strides, Tiles, row_copies
+from ..common.sync import fences_of
 from ..runtime import workspace
 from ..runtime.kernel import TRITON_VERSION, Constant, Kernel, Pointer, Runtime
 from ..runtime.layout import broadcast_strides, in_vectors
@@ -35,7 +36,6 @@ from .grid import NARROW_ROWS, can_be_narrow, choose_grid, min_share, min_split,
 from .kernel import splitk_attention
 
 _MERGE_FLOATS_PER_WARP = 2048
-_LEAST_MERGE_FLOATS = 4096  # One-warp programs are numerous: narrow merges would deepen the tree.
 
 Run = Callable[[AttentionCall], Result]
 _Ints = tuple[int, ...]
@@ -198,7 +198,8 @@ def _variant(
     item_units = cdiv(spec.slots, config.block_n) + 1
     queries = spec.batch * part.prefix_queries if part.prefix_queries else spec.queries
     most_units = (spec.batch + 2) * cdiv(queries * spec.group, rows) * item_units
-    merge_floats = max(_MERGE_FLOATS_PER_WARP * config.num_warps, _LEAST_MERGE_FLOATS)
+    # One-warp programs are numerous, so narrow merges would deepen the tree. Few rows leave room.
+    merge_floats = _MERGE_FLOATS_PER_WARP * max(config.num_warps, 2 if rows < MIN_TILE else 1)
     merge_width = max(1, min(16, merge_floats // (rows * tiles.v.block)))
     one_tile = not (spec.packed_q or part.prefix_queries) and queries * spec.group <= rows
     has_splits = spec.uses("num_splits", "batch_invariant")
@@ -216,6 +217,5 @@ def _variant(
         fan_in=max(4, merge_width),
         overlap_launch=config.has("launch_pdl"),
         prefetch=config.has("prefetch") and one_tile and is_aligned and not has_splits,
-        await_stores=capabilities(device).await_stores,
-        acquires_by_barrier=capabilities(device).acquires_by_barrier,
+        fences=fences_of(device, config.num_warps),
     )

@@ -19,8 +19,6 @@ class Job:
     label: str
     compile: Callable[[Device], Any]
     """Compiles the kernel into its compiler's cache and returns it. The callable must pickle."""
-    _may_spill: bool = field(default=False, kw_only=True, repr=False)
-    """Whether the variant is tuned so near the register limit that a few spills are acceptable."""
     _suits: Callable[[Device], bool] | None = field(default=None, kw_only=True, repr=False)
     """For a variant that only some cards run, whether a card is one of them."""
 

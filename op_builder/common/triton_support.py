@@ -1,12 +1,11 @@
-"""Whether Triton can be used, and helpers that compile a kernel to fit its device."""
+"""Whether Triton can be used, and how a failure to build a kernel is reported."""
 
 import contextlib
 import dataclasses
 import functools
 import importlib
 import re
-from collections.abc import Callable, Iterator
-from typing import Any, Protocol, TypeVar
+from collections.abc import Iterator
 
 import torch
 
@@ -14,8 +13,6 @@ from accel._common.torch_state import constant_while_tracing
 from accel._platform import env
 from accel._platform.device import TARGETS, Device, capabilities
 from accel._platform.vendors import GPU_VENDORS, VENDORS
-from accel._tuning.config import Config
-from accel._tuning.table import Row
 from accel.kernels.runtime.failures import root_cause
 from .errors import BackendError
 
@@ -24,13 +21,6 @@ DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 _OLDEST = (3, 4)
 # The interpreter borrows a small card's schedule, so that tests on a CPU split and merge too.
 _INTERPRETER = dataclasses.replace(TARGETS["sm90"], arch="interpreter", compute_units=4)
-
-
-class _Lowered(Protocol):
-    kernel: Any
-
-
-Lowered = TypeVar("Lowered", bound=_Lowered)
 
 
 def unavailable(device: Device) -> list[str]:
@@ -79,24 +69,6 @@ def building() -> Iterator[None]:
 
 def scheduled_as(device: Device) -> Device:
     return _INTERPRETER if device.vendor == "cpu" else device
-
-
-def fitted(
-    lower: Callable[[Config], Lowered], config: Config, device: Device, torch_device: torch.device
-) -> Lowered:
-    """Compiles a kernel, shrinking `config` until it fits the device's shared memory."""
-    candidate: Config | None = config
-    while candidate is not None:
-        lowered = lower(candidate)
-        if lowered.kernel.fits(device, torch_device):
-            return lowered
-        candidate = candidate.smaller()
-    raise BackendError(f"no tile fits in {device.shared_memory} bytes of shared memory")
-
-
-def adaptation(used: Config, row: Row) -> list[str]:
-    note = f"to fit registers and shared memory, the row's {row.config} was adapted"
-    return [note] * (used != row.config)
 
 
 def version() -> tuple[int, ...]:

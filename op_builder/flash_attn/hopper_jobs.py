@@ -48,7 +48,7 @@ def _job(workload: Workload, variation: Variation, part: Part = WHOLE_CALL) -> J
         partial(_compile, workload, variation, part),
         partial(_serves, workload, variation),
     )
-    return Job(f"hopper_forward, {shape}, {options}", compile_, _may_spill=True, _suits=suits)
+    return Job(f"hopper_forward, {shape}, {options}", compile_, _suits=suits)
 
 
 def for_model(model: Workload) -> list[Job]:

@@ -54,7 +54,7 @@ def _compile(case: Case, config: Config | None, device: Device) -> Any:
     spec, extras = validate(call), sample_extras(name, call)
     if config is None:
         row = flash_run.row_of(name, spec, device)
-        launch = flash_run.fitted(name, call, spec, extras, device, row.config)
+        launch = flash_run.fitted(name, call, spec, extras, device, row.configs)
     else:
         from accel.kernels.flash.launch import Flash
 
@@ -66,7 +66,7 @@ def kernel_job(case: Case, config: Config | None = None) -> Job:
     """A job that compiles `case` with `config`, or by default with the device's table row."""
     name, workload, variation = case
     label = f"{name}, {str(workload).partition(', ')[2]}, {samples.variation_name(variation)}"
-    return Job(label, partial(_compile, case, config), _may_spill=True)
+    return Job(label, partial(_compile, case, config))
 
 
 def for_models(models: Sequence[Workload]) -> list[Job]:

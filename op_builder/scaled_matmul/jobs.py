@@ -43,8 +43,8 @@ def label(spec: MatmulSpec) -> str:
 def _compile(
     spec: MatmulSpec, config: Config | None, device: Device, is_gradient: bool = False
 ) -> Any:
-    config = config or find_row(device, OP, tuning_key(spec)).config
-    return plan.fitted(spec, device, config, META, is_gradient).kernel.binary(device, META)
+    configs = [config] if config else find_row(device, OP, tuning_key(spec)).configs
+    return plan.fitted(spec, device, configs, META, is_gradient).kernel.binary(device, META)
 
 
 def _compile_natively(spec: MatmulSpec, device: Device) -> Any:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -24,7 +24,7 @@ from accel.kernels.fallback.matmul import IN_TORCH, Dequantizer
 from accel.kernels.native import library
 from accel.kernels.native import matmul as native_matmul
 from accel.kernels.runtime.sizes import MAX_LENGTH
-from ..common import triton_support
+from ..common import fitting, triton_support
 from ..common.choice import KernelOption, bind_kernel, unsupported
 from ..common.plan_cache import PlanCache
 
@@ -78,20 +78,22 @@ def tuning_key(spec: MatmulSpec) -> TuningKey:
 def fitted(
     spec: MatmulSpec,
     device: Device,
-    config: Config,
+    configs: Sequence[Config],
     torch_device: torch.device,
     is_gradient: bool = False,
 ) -> Matmul:
     from accel.kernels.matmul.launch import Matmul
 
     if spec.dtype == torch.float32:  # Exact fp32 has no matrix units, and needs small tiles.
-        config = replace(config, block_m=16, block_n=32, block_k=32, num_warps=4)
+        configs = [replace(configs[0], block_m=16, block_n=32, block_k=32, num_warps=4)]
     elif is_gradient:  # The gradient sums over N, and its result is `block_k` wide.
-        config = replace(config, block_n=64, block_k=min(config.block_k, 128))
+        configs = [
+            replace(x, block_n=min(x.block_n, 64), block_k=min(x.block_k, 128)) for x in configs
+        ]
     if is_gradient:
         spec = replace(spec, bias_dtype=None)
     lower = functools.partial(Matmul, spec, device, is_gradient=is_gradient)
-    return triton_support.fitted(lower, config, device, torch_device)
+    return fitting.fitted(lower, configs, device, torch_device)
 
 
 def _plan(call: MatmulCall) -> MatmulPlan:
@@ -109,10 +111,10 @@ def _plan(call: MatmulCall) -> MatmulPlan:
 
     def bind_triton() -> MatmulPlan:
         scheduled = triton_support.scheduled_as(device)
-        config = find_row(scheduled, OP, tuning_key(spec)).config
+        configs = find_row(scheduled, OP, tuning_key(spec)).configs
         if spec.experts:
-            return _grouped_plan(spec, scheduled, config, torch_device, GRADIENTS in needs)
-        return kernel_plan(spec, scheduled, config, torch_device)
+            return _grouped_plan(spec, scheduled, configs, torch_device, GRADIENTS in needs)
+        return kernel_plan(spec, scheduled, configs, torch_device)
 
     has_many_rows = spec.rows_per_expert > _NATIVE_ROWS
     native = KernelOption(
@@ -127,7 +129,7 @@ def _plan(call: MatmulCall) -> MatmulPlan:
 
 
 def kernel_plan(
-    spec: MatmulSpec, device: Device, config: Config, torch_device: torch.device
+    spec: MatmulSpec, device: Device, configs: Sequence[Config], torch_device: torch.device
 ) -> MatmulPlan:
     from accel.kernels.matmul.launch import Dequantize
 
@@ -139,25 +141,29 @@ def kernel_plan(
         return decoder(format)(data, scales)
 
     plan = torch_plan(spec, Dequantizer(decode, _DECODED_ELEMENTS))
-    is_wanted = config.has("dequantize") and torch_matmul.has_one_dtype(spec)
+    is_wanted = configs[0].has("dequantize") and torch_matmul.has_one_dtype(spec)
     if is_wanted or spec.dtype == torch.float32:
         for format in (spec.w_format, spec.x_format or spec.w_format):
             decoder(format)  # Compile now, while a build failure can still fall back.
         return plan
-    return plan._replace(forward=fitted(spec, device, config, torch_device).bind(torch_device))
+    return plan._replace(forward=fitted(spec, device, configs, torch_device).bind(torch_device))
 
 
 def _grouped_plan(
-    spec: MatmulSpec, device: Device, config: Config, torch_device: torch.device, is_training: bool
+    spec: MatmulSpec,
+    device: Device,
+    configs: Sequence[Config],
+    torch_device: torch.device,
+    is_training: bool,
 ) -> MatmulPlan:
     @functools.cache
     def gradient() -> Callable[[MatmulCall], Tensor]:
         with triton_support.building():
-            return fitted(spec, device, config, torch_device, is_gradient=True).bind(torch_device)
+            return fitted(spec, device, configs, torch_device, is_gradient=True).bind(torch_device)
 
     if is_training:
         gradient()  # Compile now, while a build failure can still fall back.
-    forward = fitted(spec, device, config, torch_device).bind(torch_device)
+    forward = fitted(spec, device, configs, torch_device).bind(torch_device)
     return MatmulPlan(forward, lambda d_out, call: gradient()(call._replace(x=d_out, bias=None)))
 
 

@@ -14,6 +14,7 @@ from accel._samples.workload import Workload
 from accel._tuning.config import Config
 from accel._tuning.kernels import TuningKey
 from ..common.accuracy import TOLERANCE, relative_error
+from ..common.fitting import HARMLESS_SPILLS
 from ..common.hooks import TuningTask
 from ..common.tuning import Tuner, likely_options
 from . import plan
@@ -71,10 +72,11 @@ class MatmulTuner(Tuner):
         return [replace(compiled, programs_per_unit=n) for n in counts]
 
     def microseconds(self, config: Config, repeats: int) -> float | None:
-        launch = plan.fitted(self._spec, self._device, config, self._torch_device)
-        if launch.config != config or launch.kernel.spills(self._torch_device):
+        launch = plan.fitted(self._spec, self._device, [config], self._torch_device)
+        spills = launch.kernel.usage(self._device, self._torch_device).spills
+        if launch.config != config or spills > HARMLESS_SPILLS:
             return None
-        run = plan.kernel_plan(self._spec, self._device, config, self._torch_device).forward
+        run = plan.kernel_plan(self._spec, self._device, [config], self._torch_device).forward
         if not relative_error(run(self._calls[0]), self._expected) <= TOLERANCE[self._spec.dtype]:
             self.wrong.append(config)
             return None

@@ -22,6 +22,8 @@ from accel.kernels.runtime.sizes import MAX_BLOCK, MAX_LENGTH
 from ..attention.backends.splitk import OP, fitted, head_size_faults, tuning_key
 from ..common.hooks import Job
 
+_QUANTISED_ROWS = ("int8", 16), ("int4", 16), ("fp8", 32), ("mxfp4", 32)
+
 
 def _unaligned_and_huge(call: AttentionCall) -> AttentionCall:
     cache = call.q.new_empty(2, 1 << 24, *call.k.shape[2:], 2)[..., 0]
@@ -35,7 +37,7 @@ def _compile_attention(
     spec = validate(call)
     if config is None:
         row = find_row(device, OP, tuning_key(spec, part))
-        launch = fitted(call, spec, device, row.config, part)
+        launch = fitted(call, spec, device, row.configs, part)
     else:
         from accel.kernels.splitk.launch import SplitK
 
@@ -104,10 +106,10 @@ def coverage_cases() -> list[tuple[Workload, Variation]]:
         (torch.bfloat16, torch.float32), fields["head_dim"], fields["rows"], fields["paged"]
     ):
         cases.append((_for_key(head_dim, dtype, rows, paged, None), as_given))
-    for cache, head_dim, paged in itertools.product(
-        ("fp8", "mxfp4"), fields["head_dim"], fields["paged"]
+    for (cache, rows), head_dim, paged in itertools.product(
+        _QUANTISED_ROWS, fields["head_dim"], fields["paged"]
     ):
-        cases.append((_for_key(head_dim, torch.bfloat16, 32, paged, cache), as_given))
+        cases.append((_for_key(head_dim, torch.bfloat16, rows, paged, cache), as_given))
     return cases
 
 

@@ -18,10 +18,12 @@ from accel._samples.workload import LONG_KEYS, Workload
 from accel._tuning.config import MIN_TILE, Config
 from accel._tuning.kernels import TuningKey
 from accel._tuning.lookup import find_row
+from accel._tuning.model import cache_bits, key_bytes, splitk_stages
 from ..attention.backends.splitk import OP, tuning_key
 from ..attention.compare import reference_output
 from ..attention.dispatch import TRITON
 from ..common.accuracy import TOLERANCE, relative_error
+from ..common.fitting import HARMLESS_SPILLS
 from ..common.hooks import TuningTask
 from ..common.tuning import Tuner, likely_options
 from .jobs import attention_job
@@ -45,17 +47,6 @@ _SYNC = [
 ]  # fmt: skip
 
 
-def is_quantised(key: TuningKey) -> bool:
-    return dict(key)["cache"] in ("4-bit", "8-bit")
-
-
-def key_bytes(key: TuningKey) -> int:
-    """The bytes of a key and its value, as a power of two. At head size 576, V is part of K."""
-    fields = dict(key)
-    elements = 512 if fields["head_dim"] == 576 else 2 * fields["head_dim"]
-    return int(elements * int(fields["cache"].removesuffix("-bit")) // 8)
-
-
 def programs_per_unit(config: Config) -> tuple[int, ...]:
     """The counts to try. One-warp programs come in fours, to load a unit's schedulers evenly."""
     return (4, 8, 12) if config.num_warps == 1 else (1, 2, 3, 4)
@@ -64,20 +55,16 @@ def programs_per_unit(config: Config) -> tuple[int, ...]:
 def make_config(
     device: Device, key: TuningKey, tile_kib: int, warps: int, ahead: int, options: Options
 ) -> Config:
-    fields = dict(key)
-    is_fp32 = fields["cache"] == "32-bit"
+    block_m = MIN_TILE if cache_bits(key) == 32 else dict(key)["rows"]
     block_n = min(max(MIN_TILE, (tile_kib << 10) // key_bytes(key)), 256)
-    # With a paged cache, an asynchronous pipeline spends half its stages loading page numbers.
-    stages = 1 + ahead * (2 if fields["paged"] and capabilities(device).has_async_copy else 1)
-    block_m = MIN_TILE if is_fp32 else fields["rows"]
-    return Config(block_m, block_n, warps, stages, 2, options)
+    return Config(block_m, block_n, warps, splitk_stages(device, key, ahead), 2, options)
 
 
 def candidates(device: Device, key: TuningKey) -> list[Config]:
     """The settings to compile. `programs_per_unit` needs no compile, so the tuner varies it."""
     is_async = capabilities(device).has_async_copy
     settings = _ASYNC if is_async else _SYNC
-    if is_quantised(key):
+    if cache_bits(key) < 16:
         halved = [(kib // 2, warps, ahead) for kib, warps, ahead in settings]
         settings = _ASYNC_QUANTISED if is_async else halved
     found = (make_config(device, key, *s, o) for o in likely_options(OP, device) for s in settings)
@@ -104,8 +91,9 @@ class SplitKTuner(Tuner):
         from accel.kernels.splitk.launch import SplitK
 
         launch = SplitK(call, validate(call), device, config)
-        fits = launch.kernel.fits(device, self._torch_device)
-        return launch.bind() if fits and not launch.kernel.spills(self._torch_device) else None
+        kernel, where = launch.kernel, (device, self._torch_device)
+        is_usable = kernel.fits(*where) and kernel.usage(*where).spills <= HARMLESS_SPILLS
+        return launch.bind() if is_usable else None
 
     def _checked(
         self, call: AttentionCall, expected: Tensor, config: Config, device: Device

@@ -59,8 +59,8 @@ def test_each_card(install, card):
     row = find_row(facts, "splitk_attn", SHAPE)
     assert row.source.startswith(card["table"])
     assert (row.measured is not None) == (card["table"] in ("device", "sibling"))
-    if name != "cuda" or card["table"] == "vendor":
-        assert not {"launch_pdl", "prefetch"} & set(dict(row.config.options))
+    assert row.config.has("launch_pdl") == (facts.capability >= (9, 0))
+    assert row.config.has("prefetch") == (name == "cuda")
 
 
 def test_an_xpus_default_stream_is_its_current_one(install, monkeypatch):

@@ -69,7 +69,7 @@ def test_the_users_row_comes_first_and_the_rest_fall_through(path):
     other = find_row(CARD, OP, (*SHAPE[:3], ("paged", True)))
     assert other.source == "sibling's table sm90-nvidia-h100-80gb-hbm3.json"
     other = find_row(CARD, OP, (SHAPE[0], ("head_dim", 512), ("rows", 64), SHAPE[3]))
-    assert (other.source, other.measured) == ("architecture table sm90.json", None)
+    assert (other.source, other.measured) == ("model of sm90", None)
     assert "test-card" in [device.name for device in tuned_devices(TARGETS["sm90"])]
 
 
@@ -114,29 +114,14 @@ def test_a_missing_table_is_no_fault(path):
         assert find_row(CARD, OP, SHAPE) == shipped_row(CARD, OP, SHAPE)
 
 
-@pytest.mark.parametrize("arch", TARGETS)
-def test_every_target_has_its_own_row_for_every_class(arch):
-    target = TARGETS[arch]
-    for device, level in ((target, "architecture"), (replace(target, arch="new"), "vendor")):
-        rows = [shipped_row(device, OP, shape) for shape in SHAPES]
-        found = {(row.source.split()[0], row.measured is not None) for row in rows}
-        assert found - {("sibling's", True)} == {(level, False)}
-
-
 def test_measured_rows_lie_in_the_table_of_the_card_that_they_were_measured_on():
-    paths = sorted(SHIPPED.glob("*-*.json"))
+    """So no estimate is shipped: each comes from the model."""
+    paths = sorted(SHIPPED.glob("*.json"))
     assert paths
     for path in paths:
         target = TARGETS[path.name.partition("-")[0]]
         names = {row.measured[0] for row in table.read(path, target.vendor, "")}
         assert {user_table(replace(target, name=name)).name for name in names} == {path.name}
-
-
-@pytest.mark.parametrize("arch", TARGETS)
-def test_every_target_has_a_row_for_every_class_of_the_other_ops(arch):
-    for op, (classes, _) in TUNED_KERNELS.items():
-        for values in itertools.product(*classes.values()):
-            assert shipped_row(TARGETS[arch], op, tuple(zip(classes, values, strict=True))).op == op
 
 
 @pytest.mark.parametrize(
@@ -167,9 +152,8 @@ def test_only_a_kernel_that_waits_is_launched_with_overlap():
     assert dict(SplitK(call, validate(call), CARD, config).kernel.options)["launch_pdl"]
 
 
-@pytest.mark.parametrize("arch", TARGETS)
-def test_shipped_rows_hold_only_options_that_are_honoured(arch):
-    vendor = find_vendor(TARGETS[arch].vendor)
-    for path in [*SHIPPED.glob(f"{arch}*.json"), SHIPPED / f"{vendor.name}.json"]:
+def test_shipped_rows_hold_only_options_that_are_honoured():
+    for path in SHIPPED.glob("*.json"):
+        vendor = find_vendor(TARGETS[path.name.partition("-")[0]].vendor)
         for row in table.read(path, vendor.name, ""):
             assert honoured(row.op, vendor, row.config.options) == row.config.options

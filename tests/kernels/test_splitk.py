@@ -117,7 +117,7 @@ def test_tiles_shrink_to_fit_the_card(limit):
 
         card = replace(TARGETS["sm86"], shared_memory=int(sys.argv[1]))
         call, config = Workload((64,), head_dim=256).call("meta"), Config(16, 64, 4, 3, 1)
-        launch = fitted(call, validate(call), card, config)
+        launch = fitted(call, validate(call), card, [config])
         assert launch.config != config
         assert launch.kernel.binary(card, call.q.device).metadata.shared <= card.shared_memory
         """,
@@ -129,7 +129,7 @@ def test_tiles_shrink_to_fit_the_card(limit):
 @pytest.mark.gpu
 def test_a_shrunken_tile_is_right():
     call = Workload((999, 5), head_dim=256).call(DEVICE)
-    launch = fitted(call, validate(call), replace(describe(DEVICE), shared_memory=65536), CONFIG)
+    launch = fitted(call, validate(call), replace(describe(DEVICE), shared_memory=65536), [CONFIG])
     assert launch.config != CONFIG
     assert_matches(launch.bind()(call)[0], oracle.attention(*call[:3], **call.options)[0])
 
@@ -138,7 +138,7 @@ def test_when_no_tile_fits_the_backend_says_so(monkeypatch):
     monkeypatch.setattr("accel.kernels.runtime.kernel.Kernel.fits", lambda *_: False)
     call = Workload((64,)).call("meta")
     with pytest.raises(accel.BackendError, match="no tile fits in 232448 bytes"):
-        fitted(call, validate(call), H100, CONFIG)
+        fitted(call, validate(call), H100, [CONFIG])
 
 
 def test_our_launch_passes_what_tritons_own_does():
@@ -173,7 +173,7 @@ def test_heads_multiplied_in_pieces(dim, cache):
     """With the portable decoders, which NVIDIA's cards otherwise never run."""
     workload = Workload((99, 5), 4, 2, dim, torch.float16, page_size=16, cache=cache)
     call, card = workload.call(DEVICE), replace(TARGETS["gfx1100"], compute_units=4)
-    launch = fitted(call, validate(call), card, Config(16, 32, 4, 1, 1, block_k=64))
+    launch = fitted(call, validate(call), card, [Config(16, 32, 4, 1, 1, block_k=64)])
     assert launch.variant.block_k == 64
     assert_matches(launch.bind()(call)[0], oracle.attention(*call[:3], **call.options)[0])
 
@@ -186,7 +186,7 @@ def test_narrow_tiles(cache, page_size):
     workload = Workload((199, 5), 6, 2, 64, torch.float16, page_size=page_size, cache=cache)
     call = workload.call(DEVICE)
     card = triton_support.scheduled_as(describe(DEVICE))
-    launch = fitted(call, validate(call), card, Config(16, 32, 1, 3, 2))
+    launch = fitted(call, validate(call), card, [Config(16, 32, 1, 3, 2)])
     is_offered = capabilities(card).has_narrow_mma and TRITON_VERSION >= (3, 6)
     assert launch.variant.block_m == (8 if is_offered else 16)
     assert_matches(launch.bind()(call)[0], oracle.attention(*call[:3], **call.options)[0])

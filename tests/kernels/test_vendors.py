@@ -13,15 +13,23 @@ GOOD = {
     "gfx942": "global_store vmcnt(0) s_barrier global_atomic_add buffer_inv s_barrier global_load",
     "gfx1100": "global_store vscnt null, 0x0 s_barrier global_atomic_add gl1_inv s_barrier gl0_inv",
     "sm80": "st.global bar.sync atom.global.acq_rel bar.sync ld.global",
+    "bmg": "i32 0 release barrier atomicrmw add i32 1 acq_rel\ni32 0 acquire",
 }
 
 
 @pytest.mark.parametrize(
-    ("arch", "fence"), [("gfx942", "vmcnt(0)"), ("gfx1100", "gl0_inv"), ("sm80", "bar.sync")]
+    ("arch", "fence"),
+    [
+        ("gfx942", "vmcnt(0)"),
+        ("gfx1100", "gl0_inv"),
+        ("sm80", "bar.sync"),
+        ("bmg", "release"),
+        ("bmg", "acquire"),
+    ],
 )
 def test_a_missing_fence_is_noticed(arch, fence):
     def missing(text):
-        return fences.missing(arch, dict.fromkeys(("amdgcn", "ptx"), text))
+        return fences.missing(arch, dict.fromkeys(("amdgcn", "ptx", "llir"), text))
 
     assert missing(GOOD[arch]) is None
     assert missing(GOOD[arch].replace(fence, "", 1))

@@ -87,7 +87,7 @@ def test_triton_splits_sum_to_the_same_bits_every_time(triton, weights_first):
     call, device = as_matmul_call(x, w, bias, offsets=offsets), describe(DEVICE)
     config = Config(16, 64, 4, 2, 8, (("weights_first", weights_first),), 128)
     scheduled = triton_support.scheduled_as(device)
-    launch = matmul_plan.fitted(validate_matmul(call), scheduled, config, DEVICE)
+    launch = matmul_plan.fitted(validate_matmul(call), scheduled, [config], DEVICE)
     first, second = (launch.bind(DEVICE)(call) for _ in range(2))
     assert launch.splits == 2
     assert torch.equal(first, second)

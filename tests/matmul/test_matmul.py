@@ -58,7 +58,7 @@ def test_triton_splits_sum_to_the_same_bits_every_time(triton, format, weights_f
         as_matmul_call(x, w),
         Config(16, 64, 4, 2, 8, (("weights_first", weights_first),), 128),
     )
-    launch = matmul_plan.fitted(validate_matmul(call), device, config, DEVICE)
+    launch = matmul_plan.fitted(validate_matmul(call), device, [config], DEVICE)
     first, second = (launch.bind(DEVICE)(call) for _ in range(2))
     assert launch.splits == 3
     assert torch.equal(first, second)
@@ -70,7 +70,7 @@ def test_triton_splits_sum_to_the_same_bits_every_time(triton, format, weights_f
 def test_dot_scaled_gives_the_same_product(formats):
     x, w = weights(5, 1056, formats[0]), weights(70, 1056, formats[1])
     call, config = as_matmul_call(x, w), Config(16, 64, 4, 2, 2, (("dot_scaled", True),), 128)
-    plan = matmul_plan.kernel_plan(validate_matmul(call), describe(DEVICE), config, DEVICE)
+    plan = matmul_plan.kernel_plan(validate_matmul(call), describe(DEVICE), [config], DEVICE)
     assert_matches(plan.forward(call), exact(x, w))
 
 

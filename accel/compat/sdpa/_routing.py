@@ -37,7 +37,7 @@ _FEWEST_DECODE_KEYS = 512
 _FEWEST_FP32_DECODE_PRODUCTS = 1 << 20
 _FEWEST_UNFUSED_SCORES = 512 * 512
 
-_MATH, _EFFICIENT = int(SDPBackend.MATH), int(SDPBackend.EFFICIENT_ATTENTION)
+_MATH, _EFFICIENT = SDPBackend.MATH.value, SDPBackend.EFFICIENT_ATTENTION.value
 _NO_TANGENTS = "gives tangents only for one eager jvp, on plain tensors that its kernels take"
 
 

@@ -89,3 +89,8 @@ class Backend(abc.ABC):
 def length_faults(spec: AttentionSpec) -> list[str]:
     is_too_long = max(spec.slots, spec.queries * spec.group, spec.batch) >= MAX_LENGTH
     return [f"does not support {MAX_LENGTH} or more keys, query rows or sequences"] * is_too_long
+
+
+def usable(configs: Sequence[Config], spec: AttentionSpec) -> Sequence[Config]:
+    """Spills can depend on the batch, and a batch-invariant call's tiles must not."""
+    return configs[:1] if spec.uses("batch_invariant") else configs

@@ -26,11 +26,11 @@ from accel._tuning.lookup import find_row
 from accel._tuning.table import Row
 from accel.kernels.attention.arguments import WHOLE_CALL, Extras, Part
 from accel.kernels.runtime.layout import packed
-from ...common import triton_support
+from ...common import fitting, triton_support
 from ...common.errors import refusal
 from ...common.plan_cache import PlanCache
 from . import hopper
-from .base import Stage, length_faults
+from .base import Stage, length_faults, usable
 
 if TYPE_CHECKING:
     from accel.kernels.flash.launch import Flash
@@ -60,14 +60,14 @@ def fitted(
     spec: AttentionSpec,
     extras: Extras,
     device: Device,
-    config: Config,
+    configs: Sequence[Config],
     part: Part = WHOLE_CALL,
 ) -> Flash:
     from accel.kernels.flash.launch import Flash
 
     device = triton_support.scheduled_as(device)
     lower = functools.partial(Flash, name, call, spec, extras, device, part=part)
-    return triton_support.fitted(lower, config, device, call.q.device)
+    return fitting.fitted(lower, usable(configs, spec), device, call.q.device)
 
 
 def stage(
@@ -80,8 +80,8 @@ def stage(
 ) -> Stage:
     row = row_of(name, spec, device)
     with triton_support.building():
-        launch = fitted(name, call, spec, extras, device, row.config, part)
-        notes = ["FlashAttention", *triton_support.adaptation(launch.config, row)]
+        launch = fitted(name, call, spec, extras, device, row.configs, part)
+        notes = ["FlashAttention", *fitting.adaptation(launch.config, row)]
         return Stage(launch.bind(), launch.config, row, 0, notes)
 
 

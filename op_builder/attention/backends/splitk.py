@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from accel._calls.attention import QUANTIZED, AttentionCall, AttentionSpec
@@ -17,8 +17,8 @@ from accel._tuning.table import Row
 from accel.kernels.attention.arguments import WHOLE_CALL, Part, row_copies
 from accel.kernels.runtime.sizes import MAX_BLOCK, cdiv
 from accel.kernels.splitk.grid import MOST_DECODE_ROWS, wanted_rows
-from ...common import triton_support
-from .base import Plan, Stage
+from ...common import fitting, triton_support
+from .base import Plan, Stage, usable
 
 if TYPE_CHECKING:
     from accel.kernels.splitk.launch import Run, SplitK
@@ -49,25 +49,25 @@ def fitted(
     call: AttentionCall,
     spec: AttentionSpec,
     device: Device,
-    config: Config,
+    configs: Sequence[Config],
     part: Part = WHOLE_CALL,
 ) -> SplitK:
     from accel.kernels.splitk.launch import SplitK
 
     lower = functools.partial(SplitK, call, spec, device, part=part)
-    return triton_support.fitted(lower, config, device, call.q.device)
+    return fitting.fitted(lower, usable(configs, spec), device, call.q.device)
 
 
 def plan(call: AttentionCall, spec: AttentionSpec, device: Device) -> Plan:
     row = find_row(device, OP, tuning_key(spec))
     with triton_support.building():
-        return _split_plan(fitted(call, spec, device, row.config), row)
+        return _split_plan(fitted(call, spec, device, row.configs), row)
 
 
 def stage(call: AttentionCall, spec: AttentionSpec, device: Device, part: Part) -> Stage:
     row = find_row(device, OP, tuning_key(spec, part))
     with triton_support.building():
-        launch = fitted(call, spec, device, row.config, part)
+        launch = fitted(call, spec, device, row.configs, part)
         scratch = 4 * launch.scratch_floats
         return Stage(launch.bind_part(), launch.config, row, scratch, _notes(launch, row))
 
@@ -99,4 +99,4 @@ def _notes(launch: SplitK, row: Row) -> list[str]:
     notes = [f"split-K, with {workers} workers for each of {heads} KV heads"]
     if launch.variant.v_in_k:
         notes.append("V is the start of K, and is read with it")
-    return [*notes, *triton_support.adaptation(launch.config, row)]
+    return [*notes, *fitting.adaptation(launch.config, row)]

@@ -1,0 +1,127 @@
+"""The model that estimates rows, and how an estimate is fitted to the compiler's output."""
+
+import itertools
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from accel._calls.validate import validate
+from accel._platform.device import TARGETS
+from accel._platform.vendors import find_vendor
+from accel._samples.workload import Workload
+from accel._tuning import model, table
+from accel._tuning.config import Config
+from accel._tuning.kernels import TUNED_KERNELS, honoured
+from accel._tuning.lookup import SHIPPED, shipped_row
+from accel.kernels.runtime.usage import Usage
+from accel.op_builder.attention.backends import splitk
+from accel.op_builder.common.fitting import fitted
+from ci.compile_kernels import is_kept
+
+H100 = TARGETS["sm90"]
+KEYS = [
+    (op, tuple(zip(fields, values, strict=True)))
+    for op, (fields, _) in TUNED_KERNELS.items()
+    for values in itertools.product(*fields.values())
+]
+UNKNOWN = [("sm86", "sm130"), ("gfx1100", "gfx1151"), ("gfx942", "gfx960"), ("arc", "xe")]
+CARDS = [
+    *TARGETS.values(),
+    *(replace(TARGETS[like], arch=arch) for like, arch in UNKNOWN),
+    replace(H100, shared_memory=100_000),
+]
+
+
+def decode(cache):
+    return ("cache", cache), ("head_dim", 128), ("rows", 16), ("paged", False)
+
+
+@pytest.mark.parametrize("card", CARDS, ids=str)
+def test_every_estimate_could_be_saved_as_a_row(card, tmp_path):
+    vendor, rows = find_vendor(card.vendor), []
+    for op, key in KEYS:
+        estimate = model.estimate(card, op, key)
+        assert len(set(estimate.configs)) == len(estimate.configs)
+        rows += [replace(estimate, config=config) for config in estimate.configs]
+        found = shipped_row(card, op, key)
+        assert found.measured or found.configs == estimate.configs
+    assert all(honoured(x.op, vendor, x.config.options) == x.config.options for x in rows)
+    table.write(tmp_path / "rows.json", rows)
+    assert len(table.read(tmp_path / "rows.json", card.vendor, "")) == len(rows)
+
+
+def test_the_model_finds_what_the_h100s_tuning_did():
+    def tile(config):
+        return config.block_m, config.block_n, config.num_warps
+
+    rows = table.read(SHIPPED / "sm90-nvidia-h100-80gb-hbm3.json", "cuda", "")
+    pairs = [(row, model.estimate(H100, row.op, row.key).config) for row in rows]
+    for row, estimate in pairs:
+        assert estimate.has("dequantize") == row.config.has("dequantize")
+        assert estimate.has("cudnn") == row.config.has("cudnn")
+        assert tile(estimate) == tile(row.config) or not row.op.startswith("flash")
+    same = [tile(x) == tile(row.config) for row, x in pairs if row.op == splitk.OP]
+    assert sum(same) >= 0.8 * len(same)
+
+
+def test_more_bandwidth_keeps_more_bytes_in_flight():
+    arches = "sm90", "sm100"
+    rows = [model.estimate(TARGETS[arch], splitk.OP, decode("16-bit")) for arch in arches]
+    assert [row.config.programs_per_unit for row in rows] == [1, 2]
+
+
+def test_less_shared_memory_holds_fewer_programs():
+    cards = H100, replace(H100, shared_memory=100_000)
+    rows = [model.estimate(card, splitk.OP, decode("8-bit")) for card in cards]
+    assert [row.config.programs_per_unit for row in rows] == [8, 4]
+
+
+def choose(usages, programs=1, card=H100):
+    """Fits kernels with `usages`, and returns the index chosen, its programs and the compiles."""
+    configs = [Config(16, 256 >> i, 4, 3, programs) for i in range(len(usages))]
+    by_keys, compiled = {x.block_n: usage for x, usage in zip(configs, usages, strict=True)}, set()
+
+    def lower(config):
+        compiled.add(config.block_n)
+        kernel = SimpleNamespace(fits=lambda *_: True, usage=lambda *_: by_keys[config.block_n])
+        return SimpleNamespace(config=config, kernel=kernel)
+
+    config = fitted(lower, configs, card, torch.device("meta")).config
+    return list(by_keys).index(config.block_n), config.programs_per_unit, len(compiled)
+
+
+@pytest.mark.parametrize(
+    ("spills", "chosen", "compiles"),
+    [([0, 0], 0, 1), ([8, 0], 0, 1), ([9, 40, 0, 0], 2, 3), ([90, 30, 50], 1, 3), ([90], 0, 1)],
+)
+def test_the_first_setting_that_hardly_spills_is_taken(spills, chosen, compiles):
+    assert choose([Usage(0, 255, n) for n in spills]) == (chosen, 1, compiles)
+
+
+def test_no_more_programs_are_launched_than_a_compute_unit_holds():
+    assert choose([Usage(0, 168)] * 2, programs=4) == (0, 3, 1)
+    assert choose([Usage(100 << 10, 64)] * 2, programs=4) == (0, 2, 1)
+
+
+def test_a_setting_that_would_leave_one_wave_on_each_scheduler_is_passed_over():
+    assert choose([Usage(0, 268), Usage(0, 200)], 4, TARGETS["gfx942"]) == (1, 2, 2)
+
+
+def test_spills_never_change_a_batch_invariant_calls_tiles(monkeypatch):
+    monkeypatch.setattr("accel.kernels.runtime.kernel.Kernel.fits", lambda *_: True)
+    spilling = iter([Usage(0, 255, 99), Usage()])
+    monkeypatch.setattr("accel.kernels.runtime.kernel.Kernel.usage", lambda *_: next(spilling))
+    configs, plain = (
+        [Config(16, 64, 4, 3, 1), Config(16, 32, 4, 3, 1)],
+        Workload((64,)).call("meta"),
+    )
+    calls = plain._replace(batch_invariant=True), plain
+    assert [splitk.fitted(x, validate(x), H100, configs).config for x in calls] == configs
+
+
+def test_only_the_spills_that_are_named_are_kept():
+    assert is_kept("gfx1100: flash_jvp, 8/2 heads of 128, bfloat16")
+    assert not is_kept("gfx942: flash_jvp, 8/2 heads of 128, bfloat16")
+    assert not is_kept("gfx1100: 32/8 heads of 128, bfloat16")
