@@ -1,7 +1,7 @@
 """Cross-compiles every builder's kernels, each with the tuning-table row for its target GPU.
 
 Fails on an error, on shared memory over the card's limit, on a missing fence, on occupancy that a
-row caps, and on register spills that `ci/kept_spills.txt` does not name.
+row caps, and on spills in a loop that `ci/kept_spills.txt` does not name.
 """
 
 from __future__ import annotations
@@ -14,7 +14,6 @@ from pathlib import Path
 from accel._cli import pool
 from accel._platform import env
 from accel._tuning.lookup import tuned_devices
-from accel.op_builder.common.fitting import HARMLESS_SPILLS
 from accel.op_builder.registry import OP_BUILDERS
 from ci import resources
 
@@ -43,10 +42,10 @@ def main() -> int:
     with pool.compilers(pool.default_workers()) as compilers:
         outcomes = compilers.map(resources.measure, *zip(*work, strict=True))
         for (job, device), (usage, fault) in zip(work, outcomes, strict=True):
-            if usage.spills > HARMLESS_SPILLS and not is_kept(f"{device.arch}: {job.label}"):
-                fault = fault or f"spills {usage.spills} registers"
+            if usage.loop_spills and not is_kept(f"{device.arch}: {job.label}"):
+                fault = fault or f"{usage.loop_spills} instructions of its loops spill"
             failed += fault is not None
-            figures = f"shared {usage.shared}, registers {usage.registers}, spills {usage.spills}"
+            figures = ", ".join(f"{name} {n}" for name, n in usage._asdict().items())
             print(f"{device}: {job.label}: {f'FAILED: {fault}' if fault else figures}", flush=True)
     print(f"{len(work) - failed} passed, {failed} failed")
     return int(failed > 0)

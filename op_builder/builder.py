@@ -186,7 +186,7 @@ class BuiltInBuilder(OpBuilder):
 
     def sources(self) -> list[str]:
         folders = *self._KERNEL_FOLDERS, "common", "quant"
-        paths = (path for folder in folders for path in _KERNELS.glob(f"{folder}/*.py"))
+        paths = (path for folder in folders for path in _KERNELS.glob(f"{folder}/**/*.py"))
         triton = [path for path in paths if b".jit\n" in path.read_bytes()]
         return sorted(map(str, triton + self._LIBRARY.sources()))
 

@@ -1,3 +1,4 @@
+import faulthandler
 import importlib.util
 import os
 
@@ -103,3 +104,12 @@ def forgetful(monkeypatch):
     monkeypatch.setattr("accel.op_builder.scaled_matmul.plan.PLANS", PlanCache())
     monkeypatch.setattr("accel.op_builder.common.errors._warned", set())
     monkeypatch.setattr("accel.op_builder.builder._loaded", {})
+
+
+@pytest.fixture
+def small_hopper_calls(monkeypatch, forgetful):
+    """The Hopper kernels serve calls of any size. They wait on barriers, so set a deadline."""
+    monkeypatch.setattr("accel.op_builder.attention.backends.hopper.LEAST_PRODUCTS", 0)
+    faulthandler.dump_traceback_later(300, exit=True)
+    yield
+    faulthandler.cancel_dump_traceback_later()

@@ -140,8 +140,8 @@ def as_a_tree(call: AttentionCall) -> AttentionCall:
     return masked._replace(draft_depths=depths.expand(len(call.q), -1))
 
 
-def packed_and_masked(call: AttentionCall) -> AttentionCall:
-    """Packs the sequences, and adds a boolean mask. The workload must not be paged."""
+def packed(call: AttentionCall) -> AttentionCall:
+    """The workload must not be paged."""
     sequences = torch.arange(len(call.q) + 1, device=call.q.device)
     return call._replace(
         q=call.q.flatten(0, 1),
@@ -149,10 +149,13 @@ def packed_and_masked(call: AttentionCall) -> AttentionCall:
         v=rearranged(call.v, lambda x: x.flatten(0, 1)),
         cu_seqlens_q=sequences * call.q.shape[1],
         cu_seqlens_k=sequences * call.k.shape[1],
-        max_seqlen_k=call.k.shape[1],
-        bias=torch.rand(call.k.shape[1], device=call.q.device) < 0.8,
-        num_splits=3,
     )
+
+
+def packed_and_masked(call: AttentionCall) -> AttentionCall:
+    keys = call.k.shape[1]
+    mask = torch.rand(keys, device=call.q.device) < 0.8
+    return packed(call)._replace(max_seqlen_k=keys, bias=mask, num_splits=3)
 
 
 def as_mixed_step(call: AttentionCall) -> AttentionCall:

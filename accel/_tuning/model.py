@@ -74,10 +74,10 @@ def _splitk(device: Device, key: TuningKey) -> Iterator[Config]:
     # that. More rows gain nothing in fp32, which has no matrix units, and soon spill if quantised.
     most_rows = min(_BUSY_THREADS * registers // 4 // width, {32: 16, 16: 64}.get(bits, 32))
     rows = max(MIN_TILE, min(dict(key)["rows"], most_rows))
-    threads = 128 if arch.has_async_copy and rows * width <= 16 * registers else _BUSY_THREADS
+    threads = 4 * lanes if rows * width <= lanes * registers // 2 else _BUSY_THREADS
 
     if not arch.has_async_copy:  # A tile waits in registers, and is decoded there.
-        keys = threads * registers // 2 // arch.tile_copies // (4 * width * max(bits // 16, 1))
+        keys = max(threads * registers, _TILE_BYTES) // (8 * width * max(bits // 16, 1))
     elif is_quantised and rows == MIN_TILE and rows * width <= lanes * registers // 4:
         threads, keys = lanes, max(2 * MIN_TILE, _WARP_TILE_BYTES // key_bytes(key))
     else:
@@ -99,9 +99,11 @@ def _splitk(device: Device, key: TuningKey) -> Iterator[Config]:
         wanted = max(fewest, -(-arch.unit_bandwidth * _LATENCY_NS // in_flight))
         programs = min(wanted, _floor(device.shared_memory / (in_flight + 4 * rows * width)), 8)
         yield Config(rows, keys, threads // lanes, stages, programs, options, piece or WHOLE_HEAD)
-        if threads < 128:
+        if threads < 4 * lanes:
             threads, keys = 2 * threads, 2 * keys
-        elif keys > MIN_TILE and (threads >= _BUSY_THREADS or keys * lanes > 16 * threads):
+        elif keys > MIN_TILE and (
+            not ahead or threads >= _BUSY_THREADS or keys * lanes > 16 * threads
+        ):
             keys //= 2
         elif threads < _BUSY_THREADS:
             threads *= 2

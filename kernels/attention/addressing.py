@@ -296,6 +296,13 @@ def lse_offsets(args: Args, seq: SeqInfo, rows: Rows, C: tl.constexpr) -> tl.ten
 
 
 @triton.jit
+def first_row_terms(args: Args, seq: SeqInfo, kv_head: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """The address of a sequence's (LSE, delta) pairs for the backward pass, in row order."""
+    token = (outer_of(args, seq) * args.size.kv_heads + kv_head) * args.size.queries + seq.q_start
+    return args.ptr.row_terms + 2 * C.group * token
+
+
+@triton.jit
 def with_sinks(args: Args, rows: Rows, state: State) -> State:
     if args.ptr.sinks is not None:
         sink = tl.load(args.ptr.sinks + offset(rows.head, args.stride.sinks[0]))

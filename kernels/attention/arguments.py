@@ -27,6 +27,11 @@ vectors (see `Layout`), which lets the compiler prove that rows are aligned.
 """
 
 
+# Each d_* tensor is a gradient in a backward kernel, and a tangent in a JVP kernel.
+DERIVATIVES = ("d_q", "d_k", "d_v", "d_out", "d_bias")
+DerivativeStrides: Any = named_tuple("DerivativeStrides", (*INPUTS, *DERIVATIVES))
+
+
 class Sizes(NamedTuple):
     batch: Any
     queries: Any

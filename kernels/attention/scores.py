@@ -22,6 +22,14 @@ def visible_keys(args: Args, seq: SeqInfo, first_query: tl.tensor, last_query: t
 
 
 @triton.jit
+def queries_that_see(args: Args, seq: SeqInfo, first_key: tl.tensor, last_key: tl.tensor) -> Any:
+    """The queries [start, end) whose windows meet a run of keys."""
+    start = tl.minimum(tl.maximum(first_key - seq.diagonal - args.term.right, 0), seq.q_len)
+    end = tl.maximum(tl.minimum(last_key - seq.diagonal + args.term.left + 1, seq.q_len), 0)
+    return start, end
+
+
+@triton.jit
 def _tanh(x: tl.tensor) -> tl.tensor:
     # Near 0 the exp form cancels, and a large soft cap amplifies the error: use the Taylor series.
     square = x * x

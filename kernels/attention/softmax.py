@@ -76,12 +76,17 @@ def base_e_max(row_max: tl.tensor, scale: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def base2_lse(lse: tl.tensor) -> tl.tensor:
-    """Converts an LSE for `weights_from_lse`. A huge one is lowered by more than its rounding
-    error, so that the row's largest weight reaches the limit of 1 there.
+def lse_for_weights(lse: tl.tensor, IN_BASE_2: tl.constexpr) -> tl.tensor:
+    """An LSE from which to rebuild the weights. A row with no keys gets infinity, and weights of 0.
+
+    In base 2, for `weights_from_lse`, a huge LSE is lowered by more than its rounding error, so
+    that the row's largest weight reaches the limit of 1 there.
     """
-    lse *= LOG2_E
-    return lse * tl.where(tl.abs(lse) < _HUGE / 4, 1.0, tl.where(lse > 0, 1 - 2**-21, 1 + 2**-21))
+    lse = tl.where(lse == float("-inf"), float("inf"), lse)
+    if IN_BASE_2:
+        lse *= LOG2_E
+        lse *= tl.where(tl.abs(lse) < _HUGE / 4, 1.0, tl.where(lse > 0, 1 - 2**-21, 1 + 2**-21))
+    return lse
 
 
 @triton.jit

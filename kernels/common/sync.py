@@ -25,8 +25,9 @@ def fences_of(device: Device, warps: int) -> Fences:
 
 
 @triton.jit
-def arrives_last(arrivals: tl.tensor, count: tl.tensor, F: tl.constexpr) -> tl.tensor:
+def arrives_last(arrivals: tl.tensor, count: tl.tensor, C: tl.constexpr) -> tl.tensor:
     """Publishes this program's stores. True for the last of `count` callers, which sees all."""
+    F: tl.constexpr = C.fences
     if F.await_stores is not None:
         WAIT: tl.constexpr = F.await_stores
         tl.inline_asm_elementwise(WAIT, "=s,~{memory}", [], tl.int32, is_pure=False, pack=1)

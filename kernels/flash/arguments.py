@@ -3,14 +3,10 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from accel._calls.attention import INPUTS
-from ..attention.arguments import Tiles, named_tuple
+from ..attention.arguments import DerivativeStrides, Tiles, named_tuple
 
-# Each d_* tensor is a gradient in the backward kernels, and a tangent in the JVP kernel.
-DERIVATIVES = ("d_q", "d_k", "d_v", "d_out", "d_bias")
-FlashStrides: Any = named_tuple("FlashStrides", (*INPUTS, *DERIVATIVES))
 FlashPointers: Any = named_tuple(
-    "FlashPointers", (*FlashStrides._fields, "out", "lse", "d_lse", "row_terms", "seed")
+    "FlashPointers", (*DerivativeStrides._fields, "out", "lse", "d_lse", "row_terms", "seed")
 )
 
 

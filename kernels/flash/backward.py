@@ -13,19 +13,19 @@ from ..attention.addressing import (
     Rows,
     SeqInfo,
     find_keys,
+    first_row_terms,
     load_sequence,
     lse_offsets,
     out_offsets,
-    outer_of,
     query_place,
     rows_from,
     tile_rows,
 )
-from ..attention.arguments import Args, Sizes, Terms
+from ..attention.arguments import Args, DerivativeStrides, Sizes, Terms
 from ..attention.scores import bias_offsets, by_row, cap_slope, masked_scores, visible_keys
-from ..attention.softmax import base2_lse, exp, weights_from_lse
+from ..attention.softmax import exp, lse_for_weights, weights_from_lse
 from ..common.memory import load_heads, load_tile, store_tile
-from .arguments import FlashGrid, FlashPointers, FlashStrides
+from .arguments import FlashGrid, FlashPointers
 from .dropout import dropped
 from .reads import Source, open_keys, open_rows, read_keys, read_rows
 from .tiles import Span, find_queries, find_tile, has_edges, key_span, loop_range, row_span, tile_at
@@ -36,9 +36,8 @@ def _row_terms(
     args: Args, seq: SeqInfo, kv_head: tl.tensor, first: tl.tensor, C: tl.constexpr
 ) -> tl.tensor:
     """Addresses of a tile's (LSE, delta) pairs, which are in row order so one copy loads them."""
-    token = (outer_of(args, seq) * args.size.kv_heads + kv_head) * args.size.queries + seq.q_start
     within = 2 * tl.arange(0, C.block_m)[:, None] + tl.arange(0, 2)[None, :]
-    return args.ptr.row_terms + 2 * (token * C.group + first) + within
+    return first_row_terms(args, seq, kv_head, C) + 2 * tl.cast(first, tl.int64) + within
 
 
 @triton.jit
@@ -112,7 +111,7 @@ def _sum_d_q(
 @triton.jit
 def flash_backward_q(
     ptr: FlashPointers,
-    stride: FlashStrides,
+    stride: DerivativeStrides,
     size: Sizes,
     term: Terms,
     grid: FlashGrid,
@@ -133,10 +132,7 @@ def flash_backward_q(
     delta = tl.sum(out.to(tl.float32) * d_out.to(tl.float32), 1)
     if ptr.d_lse is not None:
         delta -= tl.load(ptr.d_lse + row)
-    lse = tl.load(ptr.lse + row)
-    lse = tl.where(lse == float("-inf"), float("inf"), lse)  # A row with no keys gets P = 0.
-    if C.defers_scale:
-        lse = base2_lse(lse)
+    lse = lse_for_weights(tl.load(ptr.lse + row), C.defers_scale)
     terms = tl.join(lse, delta)
     tl.store(_row_terms(args, seq, kv_head, q_tile * C.rows, C), terms, rows.live[:, None])
 
@@ -188,7 +184,7 @@ def _sum_d_kv(
 @triton.jit
 def flash_backward_kv(
     ptr: FlashPointers,
-    stride: FlashStrides,
+    stride: DerivativeStrides,
     size: Sizes,
     term: Terms,
     grid: FlashGrid,

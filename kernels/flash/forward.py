@@ -15,12 +15,12 @@ from ..attention.addressing import (
     tile_keys,
     tile_rows,
 )
-from ..attention.arguments import Args, Sizes, Terms
+from ..attention.arguments import Args, DerivativeStrides, Sizes, Terms
 from ..attention.keys import Queries, load_keys, load_queries, multiply
 from ..attention.scores import masked_scores
 from ..attention.softmax import State, base2_step, base_e_max, empty_state, exp, update_max
 from ..attention.values import begin_codes, end_codes, fold_codes, join_copies, load_values
-from .arguments import FlashGrid, FlashPointers, FlashStrides
+from .arguments import FlashGrid, FlashPointers
 from .dropout import dropped
 from .reads import Source, open_keys, read_keys
 from .tiles import Span, find_queries, has_edges, key_span, loop_range, tile_at
@@ -80,7 +80,7 @@ def _fold_keys(
 @triton.jit
 def flash_forward(
     ptr: FlashPointers,
-    stride: FlashStrides,
+    stride: DerivativeStrides,
     size: Sizes,
     term: Terms,
     grid: FlashGrid,

@@ -19,11 +19,11 @@ from ..attention.addressing import (
     tile_rows,
     with_sinks,
 )
-from ..attention.arguments import Args, Sizes, Terms
+from ..attention.arguments import Args, DerivativeStrides, Sizes, Terms
 from ..attention.scores import cap_slope, masked_scores
 from ..attention.softmax import State, base_e_max, empty_state, normalise
 from ..common.memory import load_tile, store_tile
-from .arguments import FlashGrid, FlashPointers, FlashStrides
+from .arguments import FlashGrid, FlashPointers
 from .dropout import dropped
 from .forward import softmax_step
 from .tiles import Span, find_queries, has_edges, key_span, loop_range, tile_at
@@ -91,7 +91,7 @@ def _fold_keys(
 @triton.jit
 def flash_jvp(
     ptr: FlashPointers,
-    stride: FlashStrides,
+    stride: DerivativeStrides,
     size: Sizes,
     term: Terms,
     grid: FlashGrid,

@@ -8,12 +8,19 @@ from accel._calls.attention import RANKS, SCORE_TERMS, TENSOR_MASKS, AttentionCa
 from accel._platform.device import Device
 from accel._tuning.config import WHOLE_HEAD, Config
 from ..attention import lowering
-from ..attention.arguments import WHOLE_CALL, Extras, Part, row_copies
+from ..attention.arguments import (
+    DERIVATIVES,
+    WHOLE_CALL,
+    DerivativeStrides,
+    Extras,
+    Part,
+    row_copies,
+)
 from ..runtime.kernel import CAN_LEND_SCRATCH, Constant, Kernel, Pointer, Runtime
 from ..runtime.layout import element_layout
 from ..runtime.operands import Layouts, compiler_options, has_wide_strides, operands_of
 from ..runtime.sizes import cdiv
-from .arguments import DERIVATIVES, FlashGrid, FlashPointers, FlashStrides, FlashVariant
+from .arguments import FlashGrid, FlashPointers, FlashVariant
 from .backward import flash_backward_kv, flash_backward_q
 from .forward import flash_forward
 from .jvp import flash_jvp
@@ -21,7 +28,7 @@ from .jvp import flash_jvp
 _FUNCTIONS = flash_forward, flash_jvp, flash_backward_q, flash_backward_kv
 _KERNELS = {function.fn.__name__: function for function in _FUNCTIONS}
 _HEAD_DERIVATIVES = [name for name in DERIVATIVES if name != "d_bias"]
-_UNSTRIDED = FlashPointers._fields[len(FlashStrides._fields) :]
+_UNSTRIDED = FlashPointers._fields[len(DerivativeStrides._fields) :]
 _RANKS = RANKS | {"d_bias": RANKS["bias"]}
 _ALIGNMENTS = {"out": 16, "row_terms": 8}
 
@@ -87,7 +94,7 @@ class Flash:
         terms = lowering.terms_of(call, spec, part)
         signature = (
             FlashPointers(**operands.pointers),
-            FlashStrides(**operands.stride_types),
+            DerivativeStrides(**operands.stride_types),
             lowering.SIZE_TYPES,
             lowering.scalar_types(terms),
             FlashGrid("i32", "i32", "fp32"),
@@ -95,7 +102,7 @@ class Flash:
         )
         self.kernel = Kernel(_KERNELS[name], signature, compiler_options(config, device))
         self._scalars = (
-            FlashStrides(**operands.strides),
+            DerivativeStrides(**operands.strides),
             lowering.sizes_of(spec),
             terms,
             FlashGrid(count, int(call.dropout_p * 2**31), 1 / (1 - float(call.dropout_p))),

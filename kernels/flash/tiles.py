@@ -7,7 +7,7 @@ import triton.language as tl
 
 from ..attention.addressing import SeqInfo, load_sequence
 from ..attention.arguments import Args
-from ..attention.scores import tile_queries, visible_keys
+from ..attention.scores import queries_that_see, tile_queries, visible_keys
 from ..common.memory import offset
 
 
@@ -85,19 +85,11 @@ def row_span(
     args: Args, seq: SeqInfo, first_key: tl.tensor, last_key: tl.tensor, C: tl.constexpr
 ) -> Span:
     """The rows, or (query, head) pairs, that see a tile of keys. Starts on a tile boundary."""
-    start, end = _rows_that_see(args, seq, first_key, last_key, C)
-    low, high = _rows_that_see(args, seq, last_key, first_key, C)
-    start = start // C.rows * C.rows
-    return _span(start, low, high if C.has_inner else start, end, C.rows)
-
-
-@triton.jit
-def _rows_that_see(
-    args: Args, seq: SeqInfo, first_key: tl.tensor, last_key: tl.tensor, C: tl.constexpr
-) -> Any:
-    start = tl.minimum(tl.maximum(first_key - seq.diagonal - args.term.right, 0), seq.q_len)
-    end = tl.maximum(tl.minimum(last_key - seq.diagonal + args.term.left + 1, seq.q_len), 0)
-    return start * C.group, end * C.group
+    start, end = queries_that_see(args, seq, first_key, last_key)
+    low, high = queries_that_see(args, seq, last_key, first_key)
+    start = start * C.group // C.rows * C.rows
+    high = high * C.group if C.has_inner else start
+    return _span(start, low * C.group, high, end * C.group, C.rows)
 
 
 @triton.jit

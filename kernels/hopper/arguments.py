@@ -50,5 +50,7 @@ class HopperVariant(Tiles):
     merge_rows: int
     merge_splits: int
     """The merge kernel reads `merge_rows` rows of `merge_splits` splits at a time."""
+    owns_keys: bool = False
+    """Whether a piece owns `rows` keys and loops over tiles of `block_n` queries, for dK and dV."""
     overlap_launch: bool = True
     """False only in the interpreter, which runs the two plain Triton kernels."""

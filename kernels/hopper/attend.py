@@ -13,17 +13,17 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from ..attention.addressing import rows_from
 from ..attention.arguments import Args
-from ..attention.scores import score_tile, tile_queries, visible_keys
+from ..attention.scores import score_tile
 from ..attention.softmax import State, base2_step, base_e_max
 from ..common.memory import offset
 from .arguments import WARPGROUP_ROWS
 from .fetch import tile_start
-from .gluon import accumulator_layout, quad_layout
+from .gluon import accumulator_layout
 from .results import open_outlet, store_piece
 from .rings import Ring, await_free, await_full, mark_free, mark_full, next_piece, slot_of, tile_at
 from .schedule import Piece
+from .tiles import View, as_operand, for_rows_of, masked, thread_sums, view_of
 
 _ROWS = gl.constexpr(WARPGROUP_ROWS)
 
@@ -44,10 +44,7 @@ class Operands(NamedTuple):
 class Scoring(NamedTuple):
     """What turns a piece's products into scores."""
 
-    rows: Any
-    inner_start: Any
-    inner_end: Any
-    """Every row sees the keys from `inner_start` to `inner_end`, so those need no mask."""
+    view: View
     head_scale: Any
 
 
@@ -81,43 +78,13 @@ def _softmax(
     if not C.v_in_k:
         mark_free(x.k, count)
 
-    seq, first = piece.seq, tile_start(piece, step, C)
-    within = gl.arange(0, C.block_n, columns)
+    view, first = scoring.view, tile_start(piece, step, C)
     if not C.defers_scale:
         products *= args.term.scale
-        products = score_tile(
-            args, seq, scoring.rows, first + within, piece.end_key, products, False
-        )
-    if first < scoring.inner_start or first + C.block_n > scoring.inner_end:
-        # Bits 1 and 2 of a column come from the lane. The other bits are constants to compare with.
-        own_first, column = (first + (within & 6))[None, :], (within & ~6)[None, :]
-        start, end = visible_keys(args, seq, scoring.rows.query, scoring.rows.query)
-        is_seen = column < gl.minimum(end, piece.end_key)[:, None] - own_first
-        if C.hides_early_keys:
-            is_seen &= column >= start[:, None] - own_first
-        products = gl.where(is_seen, products, float("-inf"))
+        keys = first + gl.arange(0, C.block_n, columns)
+        products = score_tile(args, piece.seq, view.rows, keys, piece.end_key, products, False)
+    products = masked(args, piece, view, first, products, float("-inf"), C)
     return base2_step(old_max, products, args.term.scale if C.defers_scale else 1.0)
-
-
-@gluon.jit
-def _as_operand(weights: gl.tensor, acc: gl.tensor, C: gl.constexpr) -> gl.tensor:
-    """Rounds the weights in pairs. Singly, each pair would be packed again in every iteration."""
-    BF16: gl.constexpr = "cvt.rn.bf16x2.f32 $0, $2, $1;"
-    PTX: gl.constexpr = BF16 if C.v_dtype == gl.bfloat16 else "cvt.rn.f16x2.f32 $0, $2, $1;"
-    p = gl.inline_asm_elementwise(PTX, "=r,r,r", [weights], C.v_dtype, is_pure=True, pack=2)
-    return gl.convert_layout(p, gl.DotOperandLayout(0, acc.type.layout, 2))
-
-
-@gluon.jit
-def _for_rows_of(tile: gl.tensor, x: gl.tensor) -> gl.tensor:
-    return gl.convert_layout(x, gl.SliceLayout(1, tile.type.layout), assert_trivial=True)
-
-
-@gluon.jit
-def _thread_sums(weights: gl.tensor) -> gl.tensor:
-    """Each thread's part of the row sums. The shuffles that join them wait for the piece's end."""
-    by_thread = weights.reshape([_ROWS, weights.shape[1] // 8, 4, 2])
-    return gl.convert_layout(gl.sum(gl.sum(by_thread, 3), 1), quad_layout(), assert_trivial=True)
 
 
 @gluon.jit
@@ -140,7 +107,7 @@ def _overlapped_loop(
     await_full(x.k, count)
     products = warpgroup_mma_wait(0, [_multiply_keys(x, q_count, count, C)])
     row_max, weights, _ = _softmax(args, piece, scoring, x, 0, count, products, state.row_max, C)
-    sums, p, acc = _thread_sums(weights), _as_operand(weights, state.acc, C), state.acc
+    sums, p, acc = thread_sums(weights), as_operand(weights, state.acc, C), state.acc
 
     for step in range(1, piece.tiles):
         last = count + step - 1
@@ -155,12 +122,12 @@ def _overlapped_loop(
         row_max, weights, rescale = _softmax(
             args, piece, scoring, x, step, last + 1, products, row_max, C
         )
-        sums = sums * _for_rows_of(sums, rescale)[:, None] + _thread_sums(weights)
+        sums = sums * for_rows_of(sums, rescale)[:, None] + thread_sums(weights)
         await_full(x.v, last)  # Already true. The branch keeps ptxas from hoisting the next wait.
         acc, p = warpgroup_mma_wait(0, [pending_acc, p])
         mark_free(x.v, last)
-        p = _as_operand(weights, acc, C)
-        acc *= _for_rows_of(acc, rescale)[:, None]
+        p = as_operand(weights, acc, C)
+        acc *= for_rows_of(acc, rescale)[:, None]
 
     mark_free(x.q, q_count)
     last = count + piece.tiles - 1
@@ -189,7 +156,7 @@ def _leading_loop(
         row_max, weights, rescale = _softmax(
             args, piece, scoring, x, step, count + step, products, row_max, C
         )
-        row_sum, p = row_sum * rescale + gl.sum(weights, 1), _as_operand(weights, acc, C)
+        row_sum, p = row_sum * rescale + gl.sum(weights, 1), as_operand(weights, acc, C)
 
         await_free(x.v, count + step)
         tile_at(x.v, count + step, 0).store(p)
@@ -200,7 +167,7 @@ def _leading_loop(
         mark_full(x.v, count + step)
 
         v = tile_at(x.k, count + step, 0).slice(0, acc.shape[1], 1)
-        pending_acc = warpgroup_mma(p, v, acc * _for_rows_of(acc, rescale)[:, None], is_async=True)
+        pending_acc = warpgroup_mma(p, v, acc * for_rows_of(acc, rescale)[:, None], is_async=True)
         acc, p = warpgroup_mma_wait(0, [pending_acc, p])
         mark_free(x.k, count + step)
     mark_free(x.q, q_count)
@@ -248,11 +215,8 @@ def attend(args: Args, board: Ring, x: Operands, GROUP: gl.constexpr, C: gl.cons
         if GROUP == ROW_GROUP:
             await_full(x.q, q_count)
         if ROW_GROUP == 0 or has_two_groups:
-            first_query, last_query = tile_queries(seq, piece.q_tile, C)
-            start, end = visible_keys(args, seq, last_query, first_query)
-            rows = rows_from(seq, piece.kv_head, first_row, gl.arange(0, _ROWS, by_row), True, C)
             k_scale = _head_scale(args.ptr.k_scales, args.stride.k_scales, piece, C.k.per_head)
-            scoring = Scoring(rows, start, gl.minimum(end, piece.end_key), k_scale)
+            scoring = Scoring(view_of(args, piece, first_row, C), k_scale)
 
             zero = gl.zeros([_ROWS], gl.float32, by_row)
             acc = gl.zeros([_ROWS, WIDTH], gl.float32, accumulator_layout(STEP))
@@ -270,7 +234,7 @@ def attend(args: Args, board: Ring, x: Operands, GROUP: gl.constexpr, C: gl.cons
             acc = state.acc * _head_scale(
                 args.ptr.v_scales, args.stride.v_scales, piece, C.v.per_head
             )
-            state = State(_for_rows_of(acc, row_max), _for_rows_of(acc, state.row_sum), acc)
+            state = State(for_rows_of(acc, row_max), for_rows_of(acc, state.row_sum), acc)
             store_piece(args, piece, first_row, state, outlet, (GROUP - ROW_GROUP) * WIDTH, C)
         else:
             # With no rows, this group only keeps the rings turning.

@@ -9,7 +9,14 @@ from ..attention.arguments import Args
 from ..common.sync import await_grid, release_grid
 from .gluon import Shared, vector_layout
 from .rings import Ring, announce
-from .schedule import NARROW_PROGRAMS, Piece, describe_piece, find_sequence, total_of
+from .schedule import (
+    NARROW_PROGRAMS,
+    Piece,
+    describe_key_piece,
+    describe_piece,
+    find_sequence,
+    total_of,
+)
 
 
 @gluon.jit
@@ -26,7 +33,10 @@ def dispatch(args: Args, board: Ring, is_wanted: Shared, C: gl.constexpr) -> Non
             b, queue, queues_left = 0, queue ^ 1, queues_left - 1
         else:
             b, number = find_sequence(args, queue, ticket, b, lanes)
-            announce(board, count, describe_piece(args, b, number, C))
+            if C.owns_keys:
+                announce(board, count, describe_key_piece(args, b, number, C))
+            else:
+                announce(board, count, describe_piece(args, b, number, C))
             # Drawing the next piece any earlier would take it from a program that is idle.
             mbarrier.wait(is_wanted.index(0), count & 1)
             count += 1

@@ -14,27 +14,35 @@ from ..attention.arguments import Args
 from ..attention.scores import visible_keys
 from ..common.memory import Place, offset
 from .gluon import Shared, reinterpret, row_layout, strip_width, swizzled, tma_load, vector_layout
-from .rings import Ring, as_boxes, await_free, mark_full, next_piece, slot_of, tile_at
+from .rings import Ring, as_boxes, await_free, expect_slot, mark_full, next_piece, slot_of, tile_at
 from .schedule import Piece
 
 _ZEROED_ROWS = gl.constexpr(8)
 
 
 @gluon.jit
-def describe(
-    args: Args, cache: gl.tensor, stride: gl.tuple, S: gl.constexpr, C: gl.constexpr
+def describe_runs(
+    base: gl.tensor, stride: gl.tuple, shape: gl.tuple, RUN: gl.constexpr, S: gl.constexpr
 ) -> Any:
-    """A TMA descriptor whose box is one strip of one run of keys."""
-    DTYPE: gl.constexpr = cache.dtype.element_ty
+    """A TMA descriptor whose box is one strip of a run of tokens. `shape` is outer, head, token."""
+    DTYPE: gl.constexpr = base.dtype.element_ty
     WIDTH: gl.constexpr = strip_width(S.block, DTYPE)
-    slots = C.page_size if C.page_size else args.size.slots
     return tma.make_tensor_descriptor(
-        cache,
-        [args.grid.k_outer, args.size.kv_heads, slots, S.dim],
+        base,
+        [shape[0], shape[1], shape[2], S.dim],
         [offset(S.vector, stride[0]), offset(S.vector, stride[2]), offset(S.vector, stride[1]), 1],
-        [1, 1, C.page_run, WIDTH],
+        [1, 1, RUN, WIDTH],
         swizzled(WIDTH, DTYPE, 4),
     )
+
+
+@gluon.jit
+def describe_cache(
+    args: Args, cache: gl.tensor, stride: gl.tuple, S: gl.constexpr, C: gl.constexpr
+) -> Any:
+    slots = C.page_size if C.page_size else args.size.slots
+    shape = args.grid.k_outer, args.size.kv_heads, slots
+    return describe_runs(cache, stride, shape, C.page_run, S)
 
 
 @gluon.jit
@@ -68,19 +76,22 @@ def _locate_runs(args: Args, seq: SeqInfo, first: gl.tensor, C: gl.constexpr) ->
 
 
 @gluon.jit
-def _copy_tile(
-    source: tma.tensor_descriptor,
+def copy_tile(
+    sources: gl.tuple,
     runs: gl.tuple,
-    kv_head: gl.tensor,
+    head: gl.tensor,
     ring: Ring,
     count: gl.tensor,
     barrier: Shared,
 ) -> None:
-    WIDTH: gl.constexpr = source.block_type.shape[3]
-    RUN: gl.constexpr = source.block_type.shape[2]
+    """Fills a slot's parts: with one source's block and tail, or with a block from each source."""
+    WIDTH: gl.constexpr = sources[0].block_type.shape[3]
+    RUN: gl.constexpr = sources[0].block_type.shape[2]
     BLOCK: gl.constexpr = ring.parts[0].shape[2]
+    await_free(ring, count)
+    expect_slot(ring, barrier)
     for part in gl.static_range(len(ring.parts)):
-        tile = tile_at(ring, count, part)
+        tile, source = tile_at(ring, count, part), sources[part % len(sources)]
         boxes = reinterpret(
             tile,
             tile.dtype,
@@ -89,7 +100,8 @@ def _copy_tile(
         )
         for run in gl.static_range(len(runs)):
             for strip in gl.static_range(tile.shape[1] // WIDTH):
-                corner = [runs[run][0], kv_head, runs[run][1], part * BLOCK + strip * WIDTH]
+                column = part // len(sources) * BLOCK + strip * WIDTH
+                corner = [runs[run][0], head, runs[run][1], column]
                 tma_load(source, corner, barrier, boxes.index(strip * len(runs) + run))
 
 
@@ -114,7 +126,33 @@ def _zero_dead_rows(tile: Shared, low: gl.tensor, high: gl.tensor, C: gl.constex
             for strip in gl.static_range(boxes.shape[0] // PER_STRIP):
                 box = boxes.index(strip * PER_STRIP + first // _ZEROED_ROWS)
                 box.store(gl.where(is_live, box.load(layout), 0).to(tile.dtype))
-    fence_async_shared()
+
+
+@gluon.jit
+def copy_live_tile(
+    sources: gl.tuple,
+    runs: gl.tuple,
+    head: gl.tensor,
+    ring: Ring,
+    count: gl.tensor,
+    low: gl.tensor,
+    high: gl.tensor,
+    spare_uses: gl.tensor,
+    C: gl.constexpr,
+) -> gl.tensor:
+    """`copy_tile`, with zeros in the rows outside [low, high). Returns the new `spare_uses`."""
+    SPARE: gl.constexpr = ring.free.shape[0]
+    is_cut = _cuts_run(low, C) | _cuts_run(high, C)
+    barrier = ring.full.index(gl.where(is_cut, SPARE, slot_of(ring, count)))
+    copy_tile(sources, runs, head, ring, count, barrier)
+    if is_cut:
+        mbarrier.wait(barrier, spare_uses & 1)
+        for part in gl.static_range(len(sources)):  # A tail holds no values.
+            _zero_dead_rows(tile_at(ring, count, part), low, high, C)
+        fence_async_shared()
+        mark_full(ring, count)
+        spare_uses += 1
+    return spare_uses
 
 
 @gluon.jit
@@ -130,15 +168,16 @@ def live_places(args: Args, piece: Piece, keys: gl.tensor, C: gl.constexpr) -> A
 
 
 @gluon.jit
-def fetch(
-    args: Args, board: Ring, ring: Ring, is_wanted: Shared, IS_K: gl.constexpr, C: gl.constexpr
+def stream_keys(
+    args: Args,
+    board: Ring,
+    sources: gl.tuple,
+    ring: Ring,
+    is_wanted: Shared,
+    IS_K: gl.constexpr,
+    NEEDS_ZEROS: gl.constexpr,
+    C: gl.constexpr,
 ) -> None:
-    S: gl.constexpr = C.k if IS_K else C.v
-    SPARE: gl.constexpr = ring.free.shape[0]
-    BYTES: gl.constexpr = C.block_n * (S.block + S.tail) * 16 // S.vector
-    source = describe(
-        args, args.ptr.k if IS_K else args.ptr.v, args.stride.k if IS_K else args.stride.v, S, C
-    )
     pieces, count, spare_uses = 0, 0, 0
     piece = next_piece(board, pieces)
     while piece.tiles > 0:
@@ -146,19 +185,24 @@ def fetch(
         for step in range(piece.tiles):
             if IS_K:  # The last tile asks for the next piece.
                 mbarrier.arrive(is_wanted.index(0), pred=step == piece.tiles - 1)
-            first = tile_start(piece, step, C)
+            first, head = tile_start(piece, step, C), piece.kv_head
             runs = _locate_runs(args, piece.seq, first, C)
-            holds_values: gl.constexpr = C.v_in_k or not IS_K
-            is_cut = (_cuts_run(low - first, C) | _cuts_run(high - first, C)) & holds_values
-            barrier = ring.full.index(gl.where(is_cut, SPARE, slot_of(ring, count)))
-            await_free(ring, count)
-            mbarrier.expect(barrier, BYTES)
-            _copy_tile(source, runs, piece.kv_head, ring, count, barrier)
-            if is_cut:
-                mbarrier.wait(barrier, spare_uses & 1)
-                _zero_dead_rows(tile_at(ring, count, 0), low - first, high - first, C)
-                mark_full(ring, count)
-                spare_uses += 1
+            if NEEDS_ZEROS:
+                spare_uses = copy_live_tile(
+                    sources, runs, head, ring, count, low - first, high - first, spare_uses, C
+                )
+            else:
+                copy_tile(sources, runs, head, ring, count, ring.full.index(slot_of(ring, count)))
             count += 1
         pieces += 1
         piece = next_piece(board, pieces)
+
+
+@gluon.jit
+def fetch(
+    args: Args, board: Ring, ring: Ring, is_wanted: Shared, IS_K: gl.constexpr, C: gl.constexpr
+) -> None:
+    S: gl.constexpr = C.k if IS_K else C.v
+    cache, stride = (args.ptr.k, args.stride.k) if IS_K else (args.ptr.v, args.stride.v)
+    source = describe_cache(args, cache, stride, S, C)
+    stream_keys(args, board, (source,), ring, is_wanted, IS_K, C.v_in_k or not IS_K, C)

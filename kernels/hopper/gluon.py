@@ -43,6 +43,14 @@ def quad_layout() -> Any:
 
 
 @gluon.constexpr_function
+def load_layout(width: int) -> Any:
+    """An accumulator's rows, with 8 adjacent columns in each thread, for loads of 16 bytes."""
+    columns = [[0, 1 << bit] for bit in range(width.bit_length() - 1)]
+    registers, lanes = [*columns[:3], [8, 0], *columns[5:]], [*columns[3:5], [1, 0], [2, 0], [4, 0]]
+    return gl.DistributedLinearLayout(registers, lanes, [[16, 0], [32, 0]], [], [64, width])
+
+
+@gluon.constexpr_function
 def vector_layout(each: int, warps: int) -> Any:
     return gl.BlockedLayout([each], [32], [warps], [0])
 

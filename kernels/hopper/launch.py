@@ -23,6 +23,8 @@ from .arguments import WARPGROUP_ROWS, HopperGrid, HopperPointers, HopperVariant
 from .kernel import hopper_forward
 from .merge import hopper_merge
 
+OPTIONS = ("num_warps", 4), ("launch_pdl", True)
+
 _DTYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
 _TILE_BYTES = 224 << 10  # Of shared memory. The rest holds barriers, pieces and scales.
 _OUT_COLUMN_BYTES = 2 * 2 * WARPGROUP_ROWS  # Two consumers, and two bytes for each row.
@@ -47,17 +49,13 @@ class Hopper:
         for name, cache, encoding in ("k", call.k, spec.k_encoding), ("v", call.v, spec.v_encoding):
             layouts[name] = cache_layout(data_of(cache), encoding, in_words=False)
         self._torch_device, self._programs = call.q.device, device.compute_units
-        self.variant = variant = _variant(call, spec, layouts, device, part)
+        self.variant = variant = forward_variant(call, spec, layouts, device, part)
         self.config = Config(variant.rows, variant.block_n, 8, variant.stages, 1)
 
         tensors, terms = lowering.inputs_of(call), lowering.terms_of(call, spec, part)
         operands = operands_of(tensors, layouts, RANKS, has_wide_strides(tensors))
-        heads, sequences = spec.kv_heads, spec.batch + 2 * spec.packed_q
-        section = max(n for n in range(1, _MOST_SECTION_HEADS + 1) if heads % n == 0)
-        grid = HopperGrid(
-            self._programs, sequences, section, 1 if spec.packed_k else len(data_of(call.k))
-        )
-        self._integers = schedule.HEADER + schedule.COLUMNS * sequences
+        grid = grid_of(call, spec, device)
+        self._integers = schedule_size(grid)
         self._floats = 2 * self._programs * variant.rows * variant.partial_size
         self._floats *= _may_split(spec, variant, part, self._programs)
 
@@ -71,10 +69,9 @@ class Hopper:
         )
         types = lowering.SIZE_TYPES, lowering.scalar_types(terms), lowering.scalar_types(grid)
         signature = pointers, Strides(**operands.stride_types), *types, Constant(variant)
-        options = ("num_warps", 4), ("launch_pdl", True)
-        self.kernel = Kernel(hopper_forward, signature, options)
-        self.schedule = Kernel(schedule.hopper_schedule, signature, options)
-        self.merge = Kernel(hopper_merge, signature, options) if self._floats else None
+        self.kernel = Kernel(hopper_forward, signature, OPTIONS)
+        self.schedule = Kernel(schedule.hopper_schedule, signature, OPTIONS)
+        self.merge = Kernel(hopper_merge, signature, OPTIONS) if self._floats else None
         self._scalars = Strides(**operands.strides), lowering.sizes_of(spec), terms, grid, variant
 
     @property
@@ -100,6 +97,16 @@ class Hopper:
         return runtime.guarded(run)
 
 
+def grid_of(call: AttentionCall, spec: AttentionSpec, device: Device) -> HopperGrid:
+    section = max(n for n in range(1, _MOST_SECTION_HEADS + 1) if spec.kv_heads % n == 0)
+    k_outer = 1 if spec.packed_k else len(data_of(call.k))
+    return HopperGrid(device.compute_units, spec.batch + 2 * spec.packed_q, section, k_outer)
+
+
+def schedule_size(grid: HopperGrid) -> int:
+    return int(schedule.HEADER + schedule.COLUMNS * grid.sequences)
+
+
 def _may_split(spec: AttentionSpec, variant: HopperVariant, part: Part, programs: int) -> bool:
     """Whether the tiles of rows may be too few, or too unequal, to keep every program busy."""
     if part.prefix_queries or spec.max_keys > 2 * spec.max_queries or variant.v_in_k:
@@ -117,7 +124,7 @@ def _padded(storage: Storage, has_tail: bool) -> Storage:
     return replace(storage, block=block, tail=0)
 
 
-def _variant(
+def forward_variant(
     call: AttentionCall, spec: AttentionSpec, layouts: Layouts, device: Device, part: Part
 ) -> HopperVariant:
     tiles = lowering.tiles_of(call, spec, layouts, 1, Config(1, 2, 4, 1, 1), device)

@@ -7,19 +7,14 @@ from typing import Any
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import (
-    async_copy,
-    fence_async_shared,
-    mbarrier,
-    tma,
-)
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared, tma
 
-from ..attention.addressing import outer_of, query_offsets, rows_from
+from ..attention.addressing import outer_of, owners, query_place, rows_from
 from ..attention.arguments import Args
-from ..common.memory import offset
+from ..common.memory import head_starts, offset
 from .arguments import WARPGROUP_ROWS
 from .gluon import Shared, copy_async, reinterpret, row_layout, swizzled, tma_load
-from .rings import Ring, as_boxes, await_free, mark_full, next_piece, slot_of, tile_at
+from .rings import Ring, as_boxes, await_free, expect_slot, mark_full, next_piece, slot_of, tile_at
 from .schedule import Piece
 
 _ROWS, _BOX, STRIP = gl.constexpr(WARPGROUP_ROWS), gl.constexpr(16), gl.constexpr(64)
@@ -60,7 +55,7 @@ def strips_of(tile: Shared, rows: tma.tensor_descriptor) -> Any:
 @gluon.jit
 def _copy_boxes(
     args: Args,
-    source: tma.tensor_descriptor,
+    sources: gl.tuple,
     piece: Piece,
     first: gl.tensor,
     ring: Ring,
@@ -70,30 +65,39 @@ def _copy_boxes(
     """A box may run into the next sequence's queries. Those rows' results are never stored."""
     if first < piece.seq.q_len * C.group:
         barrier = ring.full.index(slot_of(ring, count))
-        mbarrier.expect(barrier, 2 * _ROWS * (C.k.block + C.k.tail))
+        expect_slot(ring, barrier)
         for part in gl.static_range(len(ring.parts)):
+            source = sources[part % len(sources)]
             strips = strips_of(tile_at(ring, count, part), source)
             for i in gl.static_range(ring.parts[part].shape[2] // STRIP):
-                corner = corner_of(args, piece, first, part * C.k.block + i * STRIP, C)
-                tma_load(source, corner, barrier, strips.index(i))
+                column = part // len(sources) * C.k.block + i * STRIP
+                tma_load(source, corner_of(args, piece, first, column, C), barrier, strips.index(i))
     else:
         mark_full(ring, count)
 
 
 @gluon.jit
 def _gather_rows(
-    args: Args, piece: Piece, first: gl.tensor, ring: Ring, count: gl.tensor, C: gl.constexpr
+    args: Args,
+    tensors: gl.tuple,
+    piece: Piece,
+    first: gl.tensor,
+    ring: Ring,
+    count: gl.tensor,
+    C: gl.constexpr,
 ) -> None:
     layout: gl.constexpr = row_layout(STRIP, 8, 1)
     within = gl.arange(0, _BOX, gl.SliceLayout(1, layout))
     element = gl.arange(0, STRIP, gl.SliceLayout(0, layout))[None, :]
     for box in range(gl.cdiv(gl.minimum(piece.seq.q_len * C.group - first, _ROWS), _BOX)):
         rows = rows_from(piece.seq, piece.kv_head, first + box * _BOX, within, True, C)
-        address = args.ptr.q + query_offsets(args, piece.seq, rows, C) + element
+        owner, own_rows = owners(args, piece.seq, rows)
         for part in gl.static_range(len(ring.parts)):
+            base, stride = tensors[part % len(tensors)]
+            address = base + head_starts(stride, query_place(owner, own_rows), C.q_vector) + element
             boxes = as_boxes(tile_at(ring, count, part), _BOX)
             for strip in gl.static_range(boxes.shape[0] // (_ROWS // _BOX)):
-                column = part * C.k.block + strip * STRIP
+                column = part // len(tensors) * C.k.block + strip * STRIP
                 target = boxes.index(strip * (_ROWS // _BOX) + box)
                 copy_async(target, address + column, column + element < C.k.dim)
     async_copy.commit_group()
@@ -103,11 +107,13 @@ def _gather_rows(
 
 
 @gluon.jit
-def copy_queries(args: Args, board: Ring, ring: Ring, C: gl.constexpr) -> None:
-    if C.rows_are_boxes:
-        stride, VECTOR = args.stride.q, C.q_vector
+def copy_rows(args: Args, board: Ring, tensors: gl.tuple, ring: Ring, C: gl.constexpr) -> None:
+    """`tensors` are pairs of a pointer and strides, for tensors of Q's shape."""
+    sources = ()
+    for i in gl.static_range(len(tensors) if C.rows_are_boxes else 0):
+        stride, VECTOR = tensors[i][1], C.q_vector
         strides = offset(VECTOR, stride[0]), offset(VECTOR, stride[1]), offset(VECTOR, stride[2])
-        source = describe_rows(args, args.ptr.q, strides, C.k.dim, C)
+        sources += (describe_rows(args, tensors[i][0], strides, C.k.dim, C),)
     pieces = 0
     piece = next_piece(board, pieces)
     while piece.tiles > 0:
@@ -115,8 +121,13 @@ def copy_queries(args: Args, board: Ring, ring: Ring, C: gl.constexpr) -> None:
             count, first = pieces * C.row_groups + group, piece.q_tile * C.rows + group * _ROWS
             await_free(ring, count)
             if C.rows_are_boxes:
-                _copy_boxes(args, source, piece, first, ring, count, C)
+                _copy_boxes(args, sources, piece, first, ring, count, C)
             else:
-                _gather_rows(args, piece, first, ring, count, C)
+                _gather_rows(args, tensors, piece, first, ring, count, C)
         pieces += 1
         piece = next_piece(board, pieces)
+
+
+@gluon.jit
+def copy_queries(args: Args, board: Ring, ring: Ring, C: gl.constexpr) -> None:
+    copy_rows(args, board, ((args.ptr.q, args.stride.q),), ring, C)

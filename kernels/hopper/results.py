@@ -63,8 +63,8 @@ def _store_layout(width: int) -> Any:
 
 
 @gluon.jit
-def _store_rows(
-    args: Args,
+def store_rows(
+    base: gl.tensor,
     starts: gl.tensor,
     live: gl.tensor,
     out: gl.tensor,
@@ -77,7 +77,7 @@ def _store_rows(
     starts = gl.convert_layout(starts, by_row, assert_trivial=True)
     live = gl.convert_layout(live, by_row, assert_trivial=True)
     element = COLUMN + gl.arange(0, out.shape[1], gl.SliceLayout(0, out.type.layout))[None, :]
-    gl.store(args.ptr.out + starts[:, None] + element, out, live[:, None] & (element < C.v.dim))
+    gl.store(base + starts[:, None] + element, out, live[:, None] & (element < C.v.dim))
 
 
 @gluon.jit
@@ -98,7 +98,8 @@ def _store_final(
     if outlet is not None and first_row + out.shape[0] <= piece.seq.q_len * C.group:
         _store_boxes(args, piece, first_row, out, outlet, COLUMN, C)
     else:
-        _store_rows(args, out_offsets(args, owner, own_rows, C), own_rows.live, out, COLUMN, C)
+        starts = out_offsets(args, owner, own_rows, C)
+        store_rows(args.ptr.out, starts, own_rows.live, out, COLUMN, C)
     if args.ptr.lse is not None and COLUMN == 0:
         gl.store(args.ptr.lse + lse_offsets(args, owner, own_rows, C), lse, own_rows.live)
 

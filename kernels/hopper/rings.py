@@ -52,6 +52,25 @@ def new_ring(
 
 
 @gluon.jit
+def new_pair_ring(
+    STAGES: gl.constexpr, ROWS: gl.constexpr, READERS: gl.constexpr, C: gl.constexpr
+) -> Ring:
+    """A ring whose slots hold a tile of each of two tensors."""
+    S: gl.constexpr = C.k
+    ring = new_ring(STAGES, ROWS, S, C.dtype, READERS)
+    second = gl.allocate_shared_memory(C.dtype, ring.parts[0].shape, ring.parts[0].layout)
+    return Ring((ring.parts[0], second), ring.full, ring.free)
+
+
+@gluon.jit
+def expect_slot(ring: Ring, barrier: Shared) -> None:
+    """Makes `barrier` wait for TMA to fill a slot."""
+    first = ring.parts[0]
+    WIDTH: gl.constexpr = first.shape[2] + (ring.parts[1].shape[2] if len(ring.parts) > 1 else 0)
+    mbarrier.expect(barrier, first.shape[1] * WIDTH * first.dtype.primitive_bitwidth // 8)
+
+
+@gluon.jit
 def slot_of(ring: Ring, count: gl.tensor) -> gl.tensor:
     return (count.to(gl.uint32) % ring.free.shape[0]).to(gl.int32)
 

@@ -16,7 +16,7 @@ import triton.language as tl
 
 from ..attention.addressing import SeqInfo, load_sequence
 from ..attention.arguments import Args, Sizes, Strides, Terms
-from ..attention.scores import tile_queries, visible_keys
+from ..attention.scores import queries_that_see, tile_queries, visible_keys
 from ..common.sync import await_grid, release_grid
 from .arguments import WARPGROUP_ROWS, HopperGrid, HopperPointers
 
@@ -52,11 +52,14 @@ def column(args: Args, name: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _demand(args: Args, b: tl.tensor, C: tl.constexpr) -> Any:
-    """Each sequence's rows, its tiles of rows, and the most tiles of keys that one sees."""
+    """Each sequence's rows, its tiles of rows, and the most tiles of keys that one sees.
+
+    Where pieces own keys, the live keys stand for the rows.
+    """
     seq = load_sequence(args, b, C)
     start, end = visible_keys(args, seq, 0, seq.q_len - 1)
     keys = tl.minimum(end - start, args.term.left + args.term.right + C.rows)
-    rows = seq.q_len * C.group
+    rows = tl.maximum(end - start, 0) * (seq.q_len > 0) if C.owns_keys else seq.q_len * C.group
     return rows, tl.cdiv(rows, C.rows), tl.maximum(tl.cdiv(keys, C.block_n), 1).to(tl.float32)
 
 
@@ -151,12 +154,33 @@ def partial_row(
 
 
 @triton.jit
+def _head_and_tile(args: Args, number: tl.tensor, tiles: tl.tensor) -> Any:
+    """A numbered piece's KV head, tile and split. Neighbouring pieces share their heads' data."""
+    section = args.grid.section
+    rest, sections = number // section // tiles, args.size.kv_heads // section
+    return rest % sections * section + number % section, number // section % tiles, rest // sections
+
+
+@triton.jit
+def describe_key_piece(args: Args, b: tl.tensor, number: tl.tensor, C: tl.constexpr) -> Piece:
+    """A tile of keys, which loops over each query head's tiles of queries from `q_tile` down."""
+    seq = load_sequence(args, b, C)
+    start, end = visible_keys(args, seq, 0, seq.q_len - 1)
+    kv_head, tile, _ = _head_and_tile(args, number, tl.cdiv(end - start, C.rows))
+    start += tile * C.rows  # Under a causal mask, the first keys have the most work.
+    end = tl.minimum(end, start + C.rows)
+    first_query, end_query = queries_that_see(args, seq, start, end - 1)
+    q_tile = tl.maximum(end_query - 1, 0) // C.block_n
+    tiles = tl.maximum(q_tile + 1 - first_query // C.block_n, 1) * C.group
+    return Piece(seq, kv_head, q_tile, start, end, tiles, b * 0 - 1)
+
+
+@triton.jit
 def describe_piece(args: Args, b: tl.tensor, number: tl.tensor, C: tl.constexpr) -> Piece:
-    """Neighbouring pieces share keys, and under a causal mask the longest come first."""
-    seq, section = load_sequence(args, b, C), args.grid.section
-    q_tiles, sections = tl.cdiv(seq.q_len * C.group, C.rows), args.size.kv_heads // section
-    q_tile, rest = q_tiles - 1 - number // section % q_tiles, number // section // q_tiles
-    kv_head = rest % sections * section + number % section
+    seq = load_sequence(args, b, C)
+    q_tiles = tl.cdiv(seq.q_len * C.group, C.rows)
+    kv_head, tile, split = _head_and_tile(args, number, q_tiles)
+    q_tile = q_tiles - 1 - tile  # Under a causal mask, the last rows have the most work.
 
     first_query, last_query = tile_queries(seq, q_tile, C)
     start, end = visible_keys(args, seq, first_query, last_query)
@@ -164,7 +188,7 @@ def describe_piece(args: Args, b: tl.tensor, number: tl.tensor, C: tl.constexpr)
         start -= (seq.k_start + start) % C.page_run
     tiles, partial = tl.cdiv(tl.maximum(end - start, 0), C.block_n), b * 0 - 1
     if args.ptr.partials is not None:
-        split, splits = rest // sections, tl.load(column(args, SPLITS) + b)
+        splits = tl.load(column(args, SPLITS) + b)
         each, extra = tiles // splits, tiles % splits
         start += (split * each + tl.minimum(split, extra)) * C.block_n
         tiles = each + (split < extra)

@@ -160,7 +160,7 @@ def multiply_tile(
         within = tl.arange(0, C.block_m)[:, None] * C.block_n + tl.arange(0, C.block_n)[None, :]
         partials, live = ptr.partials + tile * size.splits * AREA + within, (m < size.m)[:, None]
         tl.store(partials + split * AREA, result, live)
-        if arrives_last(ptr.arrivals + tile, size.splits, C.fences):
+        if arrives_last(ptr.arrivals + tile, size.splits, C):
             # Sum in a fixed order, so the result does not depend on which split arrives last.
             merged = tl.full([C.block_m, C.block_n], 0.0, tl.float32)
             for other in tl.range(size.splits, loop_unroll_factor=4):

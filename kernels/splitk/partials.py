@@ -64,7 +64,7 @@ def merge_splits(
         group = tl.where(is_root, 0, index // C.fan_in)
         count = tl.where(is_root, splits, tl.minimum(splits - group * C.fan_in, C.fan_in))
         first = level + group * C.fan_in
-        if arrives_last(args.ptr.arrivals + first, count, C.fences):
+        if arrives_last(args.ptr.arrivals + first, count, C):
             merged = _gather(args, first, count, C)
             if is_root:
                 store_result(args, seq, rows, merged, C)

@@ -17,8 +17,6 @@ if TYPE_CHECKING:
     from accel.kernels.runtime.kernel import Kernel
     from accel.kernels.runtime.usage import Usage
 
-HARMLESS_SPILLS = 8
-"""Compilers first spill what the loop does not use. Avoiding that can cost most of a tile."""
 _BUSY_WARPS = 8  # Two for each scheduler of a compute unit, so that one hides the other's waits.
 
 
@@ -35,7 +33,7 @@ def fitted(
     device: Device,
     torch_device: torch.device,
 ) -> Lowered:
-    """Compiles `configs` in turn, until one hardly spills and fills a compute unit as it plans to.
+    """Compiles `configs` in turn, until one has no spill in its loop and keeps a compute unit busy.
 
     If none does, the one that spills least is taken. A lone config was measured or chosen by the
     caller, so only shared memory can change it.
@@ -50,7 +48,7 @@ def fitted(
             config.programs_per_unit, _resident_programs(usage, config.num_warps, device)
         )
         is_idle = programs < config.programs_per_unit and programs * config.num_warps < _BUSY_WARPS
-        cost = max(usage.spills - HARMLESS_SPILLS, 0), is_idle
+        cost = usage.loop_spills, is_idle
         attempts.append((cost, replace(config, programs_per_unit=programs)))
         if not any(cost):
             break

@@ -11,41 +11,21 @@ import torch
 from accel._calls.attention import AttentionCall
 from accel._calls.validate import validate
 from accel._platform.device import Device
-from accel._quant.kv import data_of
 from accel._samples import workload as samples
 from accel._samples.workload import META, Variation, Workload, as_given, without_lengths
 from accel._tuning.config import Config
-from accel.kernels.attention.arguments import Extras
 from ..attention.backends import flash_run
 from ..attention.backends.flash_run import BACKWARD_KV, BACKWARD_Q, FORWARD, JVP
 from ..common.hooks import Job
 from . import hopper_jobs
+from .extras import sample_extras
 
 KERNELS = (FORWARD, BACKWARD_Q, BACKWARD_KV, JVP)
 Case = tuple[str, Workload, Variation]
 
 
-def sample_extras(name: str, call: AttentionCall) -> Extras:
-    """The outputs and derivatives that kernel `name` takes: contiguous, with arbitrary values."""
-    (out, lse), (d_out, d_lse) = (flash_run.new_results(call) for _ in range(2))
-    d_q, d_k, d_v = (None,) * 3 if name == FORWARD else flash_run.new_gradients(call)
-    results, terms = {"out": out, "lse": lse}, {"d_out": d_out, "row_terms": lse.repeat(2, 1, 1)}
-    extras: dict[str, Any] = {
-        FORWARD: results,
-        BACKWARD_Q: results | terms | {"d_q": d_q},
-        BACKWARD_KV: terms | {"d_k": d_k, "d_v": d_v},
-        JVP: results | {"d_out": d_out, "d_lse": d_lse, "d_q": d_q, "d_k": d_k, "d_v": d_v},
-    }
-    seed = out.new_zeros((), dtype=torch.int64) if call.dropout_p else None
-    return {**extras[name], "seed": seed}
-
-
 def packed_with_dropout(call: AttentionCall) -> AttentionCall:
-    sequences = torch.arange(len(call.q) + 1, device=call.q.device)
-    q, k, v = (data_of(x).flatten(0, 1) for x in (call.q, call.k, call.v))
-    packed = AttentionCall(q, k, v, causal=True, dropout_p=0.1)
-    q_offsets, k_offsets = sequences * call.q.shape[1], sequences * call.k.shape[1]
-    return packed._replace(cu_seqlens_q=q_offsets, cu_seqlens_k=k_offsets)
+    return samples.packed(without_lengths(call))._replace(dropout_p=0.1)
 
 
 def _compile(case: Case, config: Config | None, device: Device) -> Any:

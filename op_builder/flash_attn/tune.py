@@ -23,7 +23,8 @@ from ..attention.backends.flash_run import BACKWARD_KV, BACKWARD_Q, FORWARD, JVP
 from ..common.accuracy import TOLERANCE, relative_error
 from ..common.hooks import TuningTask
 from ..common.tuning import Tuner, likely_options
-from .jobs import KERNELS, kernel_job, sample_extras
+from .extras import sample_extras
+from .jobs import KERNELS, kernel_job
 
 _TRAINING_LENGTH, _PAGE_SIZE = 4096, 16
 _WRITTEN = {

@@ -14,7 +14,6 @@ from accel._samples.workload import Workload
 from accel._tuning.config import Config
 from accel._tuning.kernels import TuningKey
 from ..common.accuracy import TOLERANCE, relative_error
-from ..common.fitting import HARMLESS_SPILLS
 from ..common.hooks import TuningTask
 from ..common.tuning import Tuner, likely_options
 from . import plan
@@ -73,8 +72,8 @@ class MatmulTuner(Tuner):
 
     def microseconds(self, config: Config, repeats: int) -> float | None:
         launch = plan.fitted(self._spec, self._device, [config], self._torch_device)
-        spills = launch.kernel.usage(self._device, self._torch_device).spills
-        if launch.config != config or spills > HARMLESS_SPILLS:
+        spills = launch.kernel.usage(self._device, self._torch_device).loop_spills
+        if launch.config != config or spills:
             return None
         run = plan.kernel_plan(self._spec, self._device, [config], self._torch_device).forward
         if not relative_error(run(self._calls[0]), self._expected) <= TOLERANCE[self._spec.dtype]:

@@ -23,7 +23,6 @@ from ..attention.backends.splitk import OP, tuning_key
 from ..attention.compare import reference_output
 from ..attention.dispatch import TRITON
 from ..common.accuracy import TOLERANCE, relative_error
-from ..common.fitting import HARMLESS_SPILLS
 from ..common.hooks import TuningTask
 from ..common.tuning import Tuner, likely_options
 from .jobs import attention_job
@@ -92,7 +91,7 @@ class SplitKTuner(Tuner):
 
         launch = SplitK(call, validate(call), device, config)
         kernel, where = launch.kernel, (device, self._torch_device)
-        is_usable = kernel.fits(*where) and kernel.usage(*where).spills <= HARMLESS_SPILLS
+        is_usable = kernel.fits(*where) and not kernel.usage(*where).loop_spills
         return launch.bind() if is_usable else None
 
     def _checked(

@@ -15,7 +15,7 @@ from accel._tuning import model, table
 from accel._tuning.config import Config
 from accel._tuning.kernels import TUNED_KERNELS, honoured
 from accel._tuning.lookup import SHIPPED, shipped_row
-from accel.kernels.runtime.usage import Usage
+from accel.kernels.runtime.usage import Usage, loop_spills
 from accel.op_builder.attention.backends import splitk
 from accel.op_builder.common.fitting import fitted
 from ci.compile_kernels import is_kept
@@ -94,10 +94,10 @@ def choose(usages, programs=1, card=H100):
 
 @pytest.mark.parametrize(
     ("spills", "chosen", "compiles"),
-    [([0, 0], 0, 1), ([8, 0], 0, 1), ([9, 40, 0, 0], 2, 3), ([90, 30, 50], 1, 3), ([90], 0, 1)],
+    [([0, 0], 0, 1), ([1, 40, 0, 0], 2, 3), ([90, 30, 50], 1, 3), ([90], 0, 1)],
 )
-def test_the_first_setting_that_hardly_spills_is_taken(spills, chosen, compiles):
-    assert choose([Usage(0, 255, n) for n in spills]) == (chosen, 1, compiles)
+def test_the_first_setting_with_no_spill_in_its_loop_is_taken(spills, chosen, compiles):
+    assert choose([Usage(0, 255, 99, n) for n in spills]) == (chosen, 1, compiles)
 
 
 def test_no_more_programs_are_launched_than_a_compute_unit_holds():
@@ -111,7 +111,7 @@ def test_a_setting_that_would_leave_one_wave_on_each_scheduler_is_passed_over():
 
 def test_spills_never_change_a_batch_invariant_calls_tiles(monkeypatch):
     monkeypatch.setattr("accel.kernels.runtime.kernel.Kernel.fits", lambda *_: True)
-    spilling = iter([Usage(0, 255, 99), Usage()])
+    spilling = iter([Usage(0, 255, 99, 99), Usage()])
     monkeypatch.setattr("accel.kernels.runtime.kernel.Kernel.usage", lambda *_: next(spilling))
     configs, plain = (
         [Config(16, 64, 4, 3, 1), Config(16, 32, 4, 3, 1)],
@@ -125,3 +125,16 @@ def test_only_the_spills_that_are_named_are_kept():
     assert is_kept("gfx1100: flash_jvp, 8/2 heads of 128, bfloat16")
     assert not is_kept("gfx942: flash_jvp, 8/2 heads of 128, bfloat16")
     assert not is_kept("gfx1100: 32/8 heads of 128, bfloat16")
+
+
+@pytest.mark.parametrize(
+    ("label", "product", "spill"),
+    [
+        (".L_x_1:", "HMMA.16816.F32", "LDL.LU R2, [R1]"),
+        (".L_x_1:", "HGMMA.64x64x16.F32", "STL [R1], R0"),
+        (".LBB0_4:", "v_wmma_f32_16x16x16_bf16", "scratch_load_b32 v1 ; 4-byte Folded Reload"),
+    ],
+)
+def test_only_the_spills_among_the_products_count(label, product, spill):
+    assert loop_spills("\n".join([spill, label, product, spill, spill, label, spill]), 7) == 2
+    assert loop_spills("\n".join([spill, label, "FFMA"]), 7) == 7

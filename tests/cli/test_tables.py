@@ -14,7 +14,7 @@ from accel._tuning.kernels import TUNED_KERNELS, honoured
 from accel._tuning.lookup import SHIPPED, find_row, shipped_row, tuned_devices, user_table
 from accel._tuning.table import Row
 from accel.op_builder.attention.backends.flash_run import FORWARD
-from accel.op_builder.flash_attn.jobs import sample_extras
+from accel.op_builder.flash_attn.extras import sample_extras
 from tests.support.harness import ROOT
 
 OP = "splitk_attn"

@@ -1,18 +1,17 @@
 """The Hopper kernel against the oracle. It waits on barriers, so every test has a deadline."""
 
-import faulthandler
 import random
 
 import pytest
 import torch
 
 import accel
-from accel.op_builder.attention.backends import fused_sdpa, hopper
+from accel.op_builder.attention.backends import fused_sdpa
 from tests.support import oracle
 from tests.support.harness import assert_matches, ints, qkv, randn
 from tests.support.steps import check_step, step
 
-pytestmark = [pytest.mark.hopper, pytest.mark.usefixtures("forgetful")]
+pytestmark = [pytest.mark.hopper, pytest.mark.usefixtures("small_hopper_calls")]
 
 BF16 = torch.bfloat16
 CASES = {
@@ -45,14 +44,6 @@ LENGTHS = [
     [(90, 2500), (1, 1900)],  # So few tiles of rows that keys are split.
     [(1, n % 41) for n in range(300)] + [(100, 600)],
 ]
-
-
-@pytest.fixture(autouse=True)
-def small_calls_and_a_deadline(monkeypatch):
-    monkeypatch.setattr(hopper, "LEAST_PRODUCTS", 0)
-    faulthandler.dump_traceback_later(300, exit=True)
-    yield
-    faulthandler.cancel_dump_traceback_later()
 
 
 def assert_on_hopper(q, k, v, options):
@@ -129,21 +120,6 @@ def test_a_graph_replays_with_any_mix_of_lengths(triton):
         options["kv_lens"].copy_(torch.randint(900, (4,)))
         graph.replay()
         assert_matches(out, oracle.attention(q, k, v, **options)[0])
-
-
-@pytest.mark.parametrize("is_compiled", [False, True])
-def test_training_runs_its_forward_pass_there(triton, is_compiled):
-    tensors = [x.requires_grad_() for x in qkv(queries=200, keys=200, dim=64, dtype=torch.float16)]
-    attend = torch.compile(triton, backend="aot_eager") if is_compiled else triton
-    attend(*tensors, causal=True)
-    with torch.profiler.profile() as profile:
-        out = attend(*tensors, causal=True)
-        torch.cuda.synchronize()
-    assert "hopper_forward" in {event.name for event in profile.events()}
-    outs = out, oracle.attention(*tensors, causal=True)[0]
-    found, expected = (torch.autograd.grad(x.square().sum(), tensors) for x in outs)
-    for pair in zip(found, expected, strict=True):
-        torch.testing.assert_close(*pair, atol=2e-2, rtol=2e-2)
 
 
 @pytest.mark.parametrize(

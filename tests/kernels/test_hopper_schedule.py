@@ -21,7 +21,12 @@ import triton.language as tl  # noqa: E402
 
 from accel.kernels.attention.arguments import Args  # noqa: E402
 from accel.kernels.hopper import launch  # noqa: E402
-from accel.kernels.hopper.schedule import describe_piece, find_sequence, total_of  # noqa: E402
+from accel.kernels.hopper.schedule import (  # noqa: E402
+    describe_key_piece,
+    describe_piece,
+    find_sequence,
+    total_of,
+)
 from accel.kernels.runtime.kernel import Runtime  # noqa: E402
 
 CARD = replace(TARGETS["sm90"], compute_units=12)
@@ -35,7 +40,11 @@ def list_pieces(ptr, stride, size, term, grid, C: tl.constexpr):
     for queue in tl.static_range(2):
         for ticket in range(total_of(args, queue)):
             b, number = find_sequence(args, queue, ticket, size.batch * 0, tl.arange(0, 4))
-            x = describe_piece(args, b, number, C)
+            x = (
+                describe_key_piece(args, b, number, C)
+                if C.owns_keys
+                else describe_piece(args, b, number, C)
+            )
             fields = (
                 x.seq.q_start,
                 x.seq.q_len,
@@ -44,34 +53,42 @@ def list_pieces(ptr, stride, size, term, grid, C: tl.constexpr):
                 x.q_tile,
                 x.first_key,
                 x.end_key,
-                x.partial,
+                x.tiles if C.owns_keys else x.partial,
             )
             for i in tl.static_range(8):
                 tl.store(row + i, fields[i].to(tl.float32))
             row += 8
 
 
-def attend_by_pieces(call):
-    """Each piece's result comes from the oracle. Also returns the pieces."""
-    spec, variant = validate(call), launch._variant
+def scheduled(call, **changes):
+    """The launch, its pieces, and a function that runs another of its plain kernels."""
+    spec, variant = validate(call), launch.forward_variant
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(launch, "_variant", lambda *x: replace(variant(*x), overlap_launch=False))
+        changes["overlap_launch"] = False
+        patch.setattr(launch, "forward_variant", lambda *x: replace(variant(*x), **changes))
+        if changes.get("owns_keys"):
+            patch.setattr(launch, "_may_split", lambda *_: False)
         hopper = launch.Hopper(call, spec, {}, CARD)
-    C, stream = hopper.variant, Runtime(DEVICE).current_stream()
-    out, lse = call.q.new_full(spec.out_shape, NAN), torch.full(spec.lse_shape, NAN, device=DEVICE)
     schedule = torch.full([hopper._integers], -7, dtype=torch.int32, device=DEVICE)
-    partials = torch.full([hopper._floats], NAN, device=DEVICE) if hopper.merge else None
 
-    def run(function, programs, lse):
+    def run(function, programs, out, lse, partials):
         kernel = replace(hopper.schedule, function=function, options=())
         kernel.bind(DEVICE, programs, *hopper._scalars)(
-            stream, (*call.tensors, out, lse, schedule, partials)
+            Runtime(DEVICE).current_stream(), (*call.tensors, out, lse, schedule, partials)
         )
 
     listed = torch.full((MOST_PIECES, 8), NAN, device=DEVICE)
-    run(hopper.schedule.function, 1, lse)
-    run(list_pieces, 1, listed)
-    pieces = listed[~listed[:, 0].isnan()].int().tolist()
+    for function in (hopper.schedule.function, list_pieces):
+        run(function, 1, call.q, listed, listed if hopper.merge else None)
+    return hopper, listed[~listed[:, 0].isnan()].int().tolist(), run
+
+
+def attend_by_pieces(call):
+    """Each piece's result comes from the oracle. Also returns the pieces."""
+    spec, (hopper, pieces, run) = validate(call), scheduled(call)
+    C = hopper.variant
+    out, lse = call.q.new_full(spec.out_shape, NAN), torch.full(spec.lse_shape, NAN, device=DEVICE)
+    partials = torch.full([hopper._floats], NAN, device=DEVICE) if hopper.merge else None
 
     clean = call._replace(k=without_nan(call.k), v=without_nan(call.v), return_lse=False)
     keys, parts = torch.arange(spec.max_keys, device=DEVICE) - (call.kv_starts is not None) * 5, {}
@@ -91,7 +108,7 @@ def attend_by_pieces(call):
             state = torch.cat([own_out, own_lse[:, None], own_lse.isfinite()[:, None]], 1)
             rows[partial + row, : C.v.block + 2] = state.float()
     if hopper.merge:
-        run(hopper.merge.function, 3, lse)
+        run(hopper.merge.function, 3, out, lse, partials)
     expected = oracle.attention(*clean[:3], **clean.options)
     assert_matches(out, expected[0])
     assert_lse_matches(lse, expected[1])
@@ -113,6 +130,25 @@ def call_of(lengths, **options):
 )
 def test_the_pieces_cover_every_row_and_key_once(lengths, options, heads):
     attend_by_pieces(call_of(lengths, heads=heads, margin=1, **options))
+
+
+@settings(max_examples=15, derandomize=True, deadline=None, database=None)
+@given(
+    st.lists(st.tuples(st.integers(0, 300), st.integers(0, 300)), min_size=1, max_size=4),
+    st.sampled_from([(None, None), (None, 0), (70, 3), (0, 0)]),
+)
+def test_pieces_that_own_keys_meet_each_query_that_sees_them_once(lengths, window):
+    call = call_of(lengths, heads=(6, 2), layout="packed", margin=1, window=window)
+    _, pieces, _ = scheduled(call, owns_keys=True, block_n=64)
+    met = torch.zeros(len(lengths), 2, 320, 300)
+    for _, _, b, kv_head, last_tile, first, end, steps in pieces:
+        assert 0 < steps // 3 <= last_tile + 1
+        met[b, kv_head, 64 * (last_tile + 1 - steps // 3) : 64 * (last_tile + 1), first:end] += 1
+    left, right = (999 if side is None else side for side in window)
+    for b, (queries, keys) in enumerate(lengths):
+        ahead = torch.arange(keys) - torch.arange(queries)[:, None] - (keys - queries)
+        assert (met[b, :, :queries, :keys][:, (-left <= ahead) & (ahead <= right)] == 1).all()
+        assert not met[b, :, :, keys:].any()
 
 
 def test_a_lone_long_sequence_is_split_to_fill_the_card():

@@ -10,7 +10,7 @@ from accel._common.torch_state import GRADIENTS, TANGENTS
 from accel._platform.device import Device
 from . import flash_autograd, flash_run
 from .base import Plan
-from .flash_run import JVP, MAX_HEAD_DIM
+from .flash_run import FORWARD, JVP, MAX_HEAD_DIM
 
 FEATURES = (GRADIENTS, TANGENTS, "dropout_p")
 """The features that the FlashAttention kernels have and split-K lacks."""
@@ -41,7 +41,8 @@ def plan(call: AttentionCall, spec: AttentionSpec, device: Device) -> Plan:
 
     out, lse = flash_run.new_results(call, torch.device("meta"))
     seed = out.new_empty((), dtype=torch.int64) if call.dropout_p else None
-    stage = flash_run.forward_stage(call, spec, {"out": out, "lse": lse, "seed": seed}, device)
+    extras = {"out": out, "lse": lse, "seed": seed}
+    stage = flash_run.best_stage(FORWARD, call, spec, extras, device)
 
     def forward(call: AttentionCall, seed: Tensor | None) -> tuple[Tensor, Tensor]:
         out, lse = flash_run.new_results(call)

@@ -85,18 +85,22 @@ def stage(
         return Stage(launch.bind(), launch.config, row, 0, notes)
 
 
-def forward_stage(
-    call: AttentionCall, spec: AttentionSpec, extras: Extras, device: Device
+def best_stage(
+    name: str, call: AttentionCall, spec: AttentionSpec, extras: Extras, device: Device
 ) -> Stage:
-    """The forward pass of a whole call, by the Hopper kernel where that can serve it."""
+    """One pass over a whole call, by a Hopper kernel where that can serve it."""
 
-    def plan(why_not_hopper: list[str]) -> Stage:
-        if not why_not_hopper:
+    def plan(reasons: list[str]) -> Stage:
+        if reasons:
+            found = stage(name, call, spec, extras, device)
+            return found._replace(notes=found.notes + hopper.notes(reasons, device))
+        if name == FORWARD:
             return hopper.stage(call, spec, extras, device, WHOLE_CALL)
-        found = stage(FORWARD, call, spec, extras, device)
-        return found._replace(notes=found.notes + hopper.notes(why_not_hopper, device))
+        return hopper.derivative_stage(name, call, spec, extras, device)
 
-    return hopper.trying_first(call, spec, device, plan)
+    if name == FORWARD:
+        return hopper.trying_first(hopper.why_not(call, spec, device), plan)
+    return hopper.trying_first(hopper.why_not_derivative(call, spec, extras, device), plan)
 
 
 def launch(name: str, call: AttentionCall, extras: Extras) -> None:
@@ -112,8 +116,7 @@ def launch(name: str, call: AttentionCall, extras: Extras) -> None:
         spec, device = validate(call), describe(call.q.device)
         if reasons := length_faults(spec):
             raise refusal({"triton": reasons})
-        bind = forward_stage if name == FORWARD else functools.partial(stage, name)
-        run = bind(call, spec, extras, device).run
+        run = best_stage(name, call, spec, extras, device).run
         LAUNCHES.keep(kind, tensors, run)
     run(call, extras)
 

@@ -1,18 +1,18 @@
-"""Says when the Hopper kernel can serve a forward pass, and binds it."""
+"""Says when the Hopper kernels can serve a pass, and binds them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-from accel._calls.attention import QUANTIZED, AttentionCall, AttentionSpec
-from accel._common.torch_state import GRADIENTS
+from accel._calls.attention import QUANTIZED, SCORE_TERMS, AttentionCall, AttentionSpec
+from accel._common.torch_state import GRADIENTS, TANGENTS
 from accel._platform import env
 from accel._platform.device import Device, capabilities
 from accel._quant.formats import Encoding
 from accel._quant.kv import data_of
-from accel.kernels.attention.arguments import Extras, Part
+from accel.kernels.attention.arguments import DERIVATIVES, Extras, Part
 from accel.kernels.quant.decoders import bytes_to_fp16_ptx
 from accel.kernels.quant.storage import starts_with
 from accel.kernels.runtime.layout import is_aligned_to
@@ -26,11 +26,11 @@ T = TypeVar("T")
 _FEATURES = {
     "kv_lens", "kv_starts", "block_table", "cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q",
     "max_seqlen_k", "scale", "causal", "window", "align", "alibi_slopes", "softcap", "sinks",
-    "return_lse", "out_dtype", "prefixes", QUANTIZED, GRADIENTS,
+    "return_lse", "out_dtype", "prefixes", QUANTIZED, GRADIENTS, TANGENTS,
 }  # fmt: skip
 _OLDEST_TRITON = (3, 6)
 _LEAST_PAGE = 8  # The rows over which shared memory's swizzle repeats.
-_MOST_HEAD_DIM = 256
+_MOST_HEAD_DIM, _MOST_DERIVATIVE_DIM = 256, 128
 _LATENT_DIMS = (576, 512)
 LEAST_PRODUCTS = 1 << 26
 """Multiply-adds in Q @ K.T, at most, below which one plain launch is quicker than these three."""
@@ -78,7 +78,31 @@ def why_not(call: AttentionCall, spec: AttentionSpec, device: Device) -> list[st
     others += [TOO_SMALL] * (
         rows * min(spec.max_keys, spec.slots) * spec.head_dim <= LEAST_PRODUCTS
     )
-    return others + [f"needs {need}" for need, is_met in needs.items() if not is_met]
+    return others + _unmet(needs)
+
+
+def why_not_derivative(
+    call: AttentionCall, spec: AttentionSpec, extras: Extras, device: Device
+) -> list[str]:
+    """`why_not`, for a backward or JVP kernel that takes `extras`."""
+    if reasons := why_not(call, spec, device):
+        return reasons
+    derivatives = [extras[name] for name in DERIVATIVES if name in extras and name != "d_bias"]
+    needs = {
+        f"Q, K and V of one head size, up to {_MOST_DERIVATIVE_DIM}": (
+            spec.head_dim == spec.value_dim <= _MOST_DERIVATIVE_DIM
+        ),
+        "a positive scale, and no soft cap or ALiBi": spec.scale > 0
+        and not spec.uses(*SCORE_TERMS),
+        "a derivative of each of Q, K and V, aligned and of Q's dtype": all(
+            x is not None and x.dtype == spec.dtype and _fits_tma(x) for x in derivatives
+        ),
+    }
+    return _unmet(needs)
+
+
+def _unmet(needs: Mapping[str, bool]) -> list[str]:
+    return [f"needs {need}" for need, is_met in needs.items() if not is_met]
 
 
 def outruns_cudnn(call: AttentionCall, spec: AttentionSpec) -> bool:
@@ -87,11 +111,8 @@ def outruns_cudnn(call: AttentionCall, spec: AttentionSpec) -> bool:
     return is_long and (call.causal or (spec.head_dim > 64 and spec.slots <= 4096))
 
 
-def trying_first(
-    call: AttentionCall, spec: AttentionSpec, device: Device, plan: Callable[[list[str]], T]
-) -> T:
-    """`plan` takes the reasons against the Hopper kernel. A failure to build it becomes one."""
-    reasons = why_not(call, spec, device)
+def trying_first(reasons: list[str], plan: Callable[[list[str]], T]) -> T:
+    """`plan` takes the `reasons` against the Hopper kernel. A failure to build it becomes one."""
     try:
         return plan(reasons)
     except BackendError as error:
@@ -116,3 +137,13 @@ def stage(
         launch = Hopper(call, spec, extras, device, part)
         note = "the Hopper kernel" + ", which may split keys" * bool(launch.merge)
         return Stage(launch.bind(), launch.config, None, launch.scratch_bytes, [note])
+
+
+def derivative_stage(
+    name: str, call: AttentionCall, spec: AttentionSpec, extras: Extras, device: Device
+) -> Stage:
+    with triton_support.building():
+        from accel.kernels.hopper.derivatives.launch import Derivative
+
+        launch = Derivative(name, call, spec, extras, device)
+        return Stage(launch.bind(), launch.config, None, 0, ["the Hopper kernel"])

@@ -84,7 +84,8 @@ def _divide(
 def plan(call: AttentionCall, spec: AttentionSpec, device: Device) -> Plan:
     if _divide(spec, device, on_hopper=True) == (None, WHOLE_CALL) and not spec.uses("prefixes"):
         return splitk.plan(call, spec, device)
-    return hopper.trying_first(call, spec, device, functools.partial(_plan, call, spec, device))
+    reasons = hopper.why_not(call, spec, device)
+    return hopper.trying_first(reasons, functools.partial(_plan, call, spec, device))
 
 
 def _plan(
