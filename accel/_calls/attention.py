@@ -74,6 +74,8 @@ TENSOR_MASKS = ("bias", "draft_mask")
 """The options that can hide any key. The others hide keys by position alone."""
 RAGGED_FEATURES = ("kv_lens", "kv_starts", "cu_seqlens_q", "cu_seqlens_k")
 QUANTIZED = "quantised caches"
+COARSE_LSE = 256.0
+"""From this size on, an fp32 LSE is rounded by over 1e-5, as is each weight rebuilt from it."""
 
 
 # Traced code calls these functions directly: torch 2.8 cannot trace a named tuple's property.

@@ -10,7 +10,7 @@ from ..attention.arguments import Tiles, named_tuple
 DERIVATIVES = ("d_q", "d_k", "d_v", "d_out", "d_bias")
 FlashStrides: Any = named_tuple("FlashStrides", (*INPUTS, *DERIVATIVES))
 FlashPointers: Any = named_tuple(
-    "FlashPointers", (*FlashStrides._fields, "out", "lse", "d_lse", "row_terms", "seed")
+    "FlashPointers", (*FlashStrides._fields, "out", "lse", "d_lse", "row_terms", "lse_rest", "seed")
 )
 
 

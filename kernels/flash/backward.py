@@ -4,11 +4,12 @@ dQ, dK and dV each have one writer, so their sums have a fixed order, at the pri
 weights P twice. With delta = sum(dO * O) - dLSE per row, dS = P * (dO @ V.T - delta).
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
+from accel._calls.attention import COARSE_LSE
 from ..attention.addressing import (
     Rows,
     SeqInfo,
@@ -20,15 +21,26 @@ from ..attention.addressing import (
     query_place,
     rows_from,
     tile_rows,
+    with_sinks,
 )
 from ..attention.arguments import Args, Sizes, Terms
 from ..attention.scores import bias_offsets, by_row, cap_slope, masked_scores, visible_keys
-from ..attention.softmax import base2_lse, exp, weights_from_lse
+from ..attention.softmax import State, base2_lse, exp, weights_from_lse
 from ..common.memory import load_heads, load_tile, store_tile
 from .arguments import FlashGrid, FlashPointers, FlashStrides
 from .dropout import dropped
 from .reads import Source, open_keys, open_rows, read_keys, read_rows
 from .tiles import Span, find_queries, find_tile, has_edges, key_span, loop_range, row_span, tile_at
+
+_COARSE_LSE = tl.constexpr(COARSE_LSE)
+
+
+class RowTerms(NamedTuple):
+    lse: Any
+    """In base 2 with `defers_scale`."""
+    lse_rest: Any
+    """What rounding took from the LSE. It is used only with a float bias: see `_lse_rest`."""
+    delta: Any
 
 
 @triton.jit
@@ -50,27 +62,56 @@ def _differentiate(
     end: tl.tensor,
     product: tl.tensor,
     d_weights: tl.tensor,
-    lse: tl.tensor,
-    delta: tl.tensor,
+    terms: RowTerms,
     IS_EDGE: tl.constexpr,
     KEYS_FIRST: tl.constexpr,
     C: tl.constexpr,
 ) -> Any:
-    """Returns P after dropout, dS, and dS times the soft cap's derivative, for one tile.
-
-    With `defers_scale`, `lse` is in base 2.
-    """
+    """Returns P after dropout, dS, and dS times the soft cap's derivative, for one tile."""
     if not C.defers_scale:
         product *= args.term.scale
     scores = masked_scores(args, seq, rows, keys, end, product, IS_EDGE, KEYS_FIRST)
     if C.defers_scale:
-        weights = weights_from_lse(scores, args.term.scale, by_row(lse, KEYS_FIRST))
+        weights = weights_from_lse(scores, args.term.scale, by_row(terms.lse, KEYS_FIRST))
+    elif args.ptr.lse_rest is not None:
+        weights = exp(scores - by_row(terms.lse, KEYS_FIRST) - by_row(terms.lse_rest, KEYS_FIRST))
     else:
-        weights = exp(scores - by_row(lse, KEYS_FIRST))
+        weights = exp(scores - by_row(terms.lse, KEYS_FIRST))
     d_weights = dropped(args, seq, rows, keys, d_weights, KEYS_FIRST)
-    d_scores = weights * (d_weights - by_row(delta, KEYS_FIRST))
+    d_scores = weights * (d_weights - by_row(terms.delta, KEYS_FIRST))
     kept = dropped(args, seq, rows, keys, weights, KEYS_FIRST)
     return kept, d_scores, d_scores * cap_slope(args, product)
+
+
+@triton.jit
+def _lse_rest(
+    args: Args,
+    seq: SeqInfo,
+    rows: Rows,
+    kv_head: tl.tensor,
+    q: tl.tensor,
+    lse: tl.tensor,
+    span: Span,
+    C: tl.constexpr,
+) -> tl.tensor:
+    """The log of the sum of the weights that are rebuilt from `lse`, which should be 0.
+
+    If every key of a row has a bias such as -1e9, the LSE is too large to hold log(row_sum). Only a
+    tile with such a row pays for this pass over its keys.
+    """
+    rest = tl.zeros_like(lse)
+    if tl.max(tl.where(lse < float("inf"), tl.abs(lse), 0.0)) >= _COARSE_LSE:
+        row_sum = tl.zeros_like(lse)
+        for first in tl.range(span.start, span.end, C.block_n, num_stages=1):
+            keys = first + tl.arange(0, C.block_n)
+            place = find_keys(args, seq, kv_head, first, span.end, C)
+            k = load_tile(args.ptr.k, args.stride.k, place, C.k.vector, C.k.dim, C.k.block)
+            product = tl.dot(q, k.T, input_precision="ieee") * args.term.scale
+            scores = masked_scores(args, seq, rows, keys, span.end, product, True, False)
+            row_sum += tl.sum(exp(scores - lse[:, None]), 1)
+        row_sum = with_sinks(args, rows, State(lse, row_sum, rest[:, None])).row_sum
+        rest = tl.log(tl.where(row_sum > 0, row_sum, 1.0))
+    return rest
 
 
 @triton.jit
@@ -81,8 +122,7 @@ def _sum_d_q(
     kv_head: tl.tensor,
     q: tl.tensor,
     d_out: tl.tensor,
-    lse: tl.tensor,
-    delta: tl.tensor,
+    terms: RowTerms,
     d_q: tl.tensor,
     source: Source,
     span: Span,
@@ -99,7 +139,7 @@ def _sum_d_q(
         product = tl.dot(q, k.T, input_precision="ieee")
         d_weights = tl.dot(d_out, v.T, input_precision="ieee")
         _, d_scores, d_product = _differentiate(
-            args, seq, rows, keys, span.end, product, d_weights, lse, delta, IS_EDGE, False, C
+            args, seq, rows, keys, span.end, product, d_weights, terms, IS_EDGE, False, C
         )
         d_q = tl.dot(d_product.to(k.dtype), k, d_q, input_precision="ieee")
         if args.ptr.d_bias is not None:
@@ -137,14 +177,19 @@ def flash_backward_q(
     lse = tl.where(lse == float("-inf"), float("inf"), lse)  # A row with no keys gets P = 0.
     if C.defers_scale:
         lse = base2_lse(lse)
-    terms = tl.join(lse, delta)
-    tl.store(_row_terms(args, seq, kv_head, q_tile * C.rows, C), terms, rows.live[:, None])
+    pairs = tl.join(lse, delta)
+    tl.store(_row_terms(args, seq, kv_head, q_tile * C.rows, C), pairs, rows.live[:, None])
+    lse_rest = lse
+    if ptr.lse_rest is not None:
+        lse_rest = _lse_rest(args, seq, rows, kv_head, q, lse, span, C)
+        tl.store(ptr.lse_rest + row, lse_rest, rows.live)
+    terms = RowTerms(lse, lse_rest, delta)
 
     d_q = tl.full(q.shape, 0.0, tl.float32)
     if C.has_inner:
-        d_q = _sum_d_q(args, seq, rows, kv_head, q, d_out, lse, delta, d_q, source, span, False, C)
+        d_q = _sum_d_q(args, seq, rows, kv_head, q, d_out, terms, d_q, source, span, False, C)
     if has_edges(span):
-        d_q = _sum_d_q(args, seq, rows, kv_head, q, d_out, lse, delta, d_q, source, span, True, C)
+        d_q = _sum_d_q(args, seq, rows, kv_head, q, d_out, terms, d_q, source, span, True, C)
     store_tile(ptr.d_q, stride.d_q, place, d_q * term.scale, rows.live, C.d_q_vector, C.k.dim)
 
 
@@ -171,14 +216,18 @@ def _sum_d_kv(
         rows = rows_from(seq, kv_head, first, tl.arange(0, C.block_m), IS_EDGE, C)
         q, d_out = read_rows(args, source, first, query_place(seq, rows), C)
         address = _row_terms(args, seq, kv_head, first, C)
-        terms = tl.load(address, rows.live[:, None], other=0.0) if IS_EDGE else tl.load(address)
-        lse, delta = tl.split(terms)
+        pairs = tl.load(address, rows.live[:, None], other=0.0) if IS_EDGE else tl.load(address)
+        lse, delta = tl.split(pairs)
         if IS_EDGE:
             lse = tl.where(rows.live, lse, float("inf"))
+        lse_rest = lse
+        if args.ptr.lse_rest is not None:
+            lse_rest = tl.load(args.ptr.lse_rest + lse_offsets(args, seq, rows, C))
+        terms = RowTerms(lse, lse_rest, delta)
         product = tl.dot(k, q.T, input_precision="ieee")
         d_weights = tl.dot(v, d_out.T, input_precision="ieee")
         kept, _, d_product = _differentiate(
-            args, seq, rows, keys, end_key, product, d_weights, lse, delta, IS_EDGE, True, C
+            args, seq, rows, keys, end_key, product, d_weights, terms, IS_EDGE, True, C
         )
         d_v = tl.dot(kept.to(q.dtype), d_out, d_v, input_precision="ieee")
         d_k = tl.dot(d_product.to(q.dtype), q, d_k, input_precision="ieee")

@@ -29,7 +29,8 @@ def sample_extras(name: str, call: AttentionCall) -> Extras:
     """The outputs and derivatives that kernel `name` takes: contiguous, with arbitrary values."""
     (out, lse), (d_out, d_lse) = (flash_run.new_results(call) for _ in range(2))
     d_q, d_k, d_v = (None,) * 3 if name == FORWARD else flash_run.new_gradients(call)
-    results, terms = {"out": out, "lse": lse}, {"d_out": d_out, "row_terms": lse.repeat(2, 1, 1)}
+    results, rest = {"out": out, "lse": lse}, flash_run.new_lse_rest(call, lse)
+    terms = {"d_out": d_out, "row_terms": lse.repeat(2, 1, 1), "lse_rest": rest}
     extras: dict[str, Any] = {
         FORWARD: results,
         BACKWARD_Q: results | terms | {"d_q": d_q},

@@ -150,6 +150,12 @@ def new_gradients(call: AttentionCall) -> list[Tensor]:
     return [torch.empty_like(call.q), *(make(data_of(x)) for x in (call.k, call.v))]
 
 
+def new_lse_rest(call: AttentionCall, lse: Tensor) -> Tensor | None:
+    """Room for what rounding took from the LSE, which a float bias can make large."""
+    has_float_bias = call.bias is not None and call.bias.is_floating_point()
+    return torch.empty_like(lse) if has_float_bias else None
+
+
 def backward(
     call: AttentionCall,
     seed: Tensor | None,
@@ -169,7 +175,8 @@ def backward(
         d_out = d_out.contiguous()
     d_bias = _new_bias_gradient(call) if wants_bias else None
 
-    shared = {"d_out": d_out, "row_terms": row_terms, "seed": seed}
+    lse_rest = new_lse_rest(call, lse)
+    shared = {"d_out": d_out, "row_terms": row_terms, "lse_rest": lse_rest, "seed": seed}
     own = {"out": out, "lse": lse, "d_lse": d_lse if d_lse is None else d_lse.contiguous()}
     launch(BACKWARD_Q, call, shared | own | {"d_q": d_q, "d_bias": d_bias})
     launch(BACKWARD_KV, call, shared | {"d_k": d_k, "d_v": d_v})
@@ -179,7 +186,8 @@ def backward(
         d_bias = d_bias.sum_to_size(call.bias.shape).to(call.bias.dtype)
     if call.sinks is not None:
         delta = row_terms[..., 1].mT.flatten(-3, -2)
-        weights = (call.sinks[:, None] - lse).exp().masked_fill(lse == -torch.inf, 0)
+        logits = call.sinks[:, None] - lse - (0 if lse_rest is None else lse_rest)
+        weights = logits.exp().masked_fill(lse == -torch.inf, 0)
         d_sinks = -(weights * delta).sum_to_size(heads, 1)[:, 0].to(call.sinks.dtype)
     return [d_q, d_k, d_v, d_bias, d_sinks]
 
