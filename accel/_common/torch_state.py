@@ -22,6 +22,7 @@ _CAST = (torch.float16, torch.bfloat16, torch.float32)
 _functorch = torch._C._functorch
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled  # Faster than a per-device query.
 shares_storage = torch._C._is_alias_of  # type: ignore[attr-defined]
+functorch_active = torch._C._are_functorch_transforms_active
 _is_key_included = torch._C._dispatch_tls_is_dispatch_key_included
 _is_dynamo_compiling = torch.compiler.is_dynamo_compiling
 _PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
@@ -32,7 +33,7 @@ def in_dual_level() -> bool:
 
 
 def transforms_active() -> bool:
-    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+    return forward_ad._current_level >= 0 or functorch_active()
 
 
 def has_tangents(tensors: Sequence[torch.Tensor | None]) -> bool:
@@ -47,15 +48,32 @@ def is_watched() -> bool:
     return not _is_dynamo_compiling() and _is_key_included(_PRE_DISPATCH)
 
 
+def is_traced() -> bool:
+    """Whether torch's ops are being recorded in a graph."""
+    if torch.compiler.is_compiling() or _is_jit_tracing():
+        return True
+    proxy_mode = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)
+    return proxy_mode is not None or _is_key_included(_PRE_DISPATCH)
+
+
+def _is_jit_tracing() -> bool:
+    return bool(torch.jit.is_tracing())  # type: ignore[attr-defined, no-untyped-call]
+
+
 def is_lazy(tensor: torch.Tensor) -> bool:
     """Whether a tensor's values are not simply what lies at its address."""
     is_stored = torch._C._has_storage(tensor) and not tensor._is_zerotensor()
     return not is_stored or tensor.is_neg() or torch._is_functional_tensor(tensor)
 
 
+def are_legacy_batched(tensors: Sequence[torch.Tensor | None]) -> bool:
+    """Whether any is batched by autograd's own vmap, as under `is_grads_batched=True`."""
+    return any(x is not None and _functorch.is_legacy_batchedtensor(x) for x in tensors)
+
+
 def are_plain(gradients: Sequence[torch.Tensor | None]) -> bool:
     """Whether `gradients` can go to a raw kernel: nothing batches, traces or differentiates it."""
-    is_batched = any(x is not None and _functorch.is_legacy_batchedtensor(x) for x in gradients)
+    is_batched = are_legacy_batched(gradients)
     return not (is_batched or torch.is_grad_enabled() or is_watched() or context_needs(gradients))
 
 
@@ -68,8 +86,25 @@ def refuse_tangents() -> None:
 def _is_one_jvp() -> bool:
     if torch.compiler.is_compiling():  # A compiled jvp would give a custom op zero tangents.
         return False
-    stack = [interpreter.key() for interpreter in _functorch.get_interpreter_stack() or ()]
-    return stack in ([], [_functorch.TransformType.Jvp])
+    return _transforms() in ([], [_functorch.TransformType.Jvp])
+
+
+def _transforms() -> list[Any]:
+    return [interpreter.key() for interpreter in _functorch.get_interpreter_stack() or ()]
+
+
+def may_record_as_one(tensors: Sequence[torch.Tensor | None]) -> bool:
+    """Whether a backward pass may reach `tensors`, and an `autograd.Function` may serve it."""
+    if not torch.is_grad_enabled() or torch.compiler.is_compiling() or _is_jit_tracing():
+        return False
+    is_needed = any(x is not None and _requires_grad(x) for x in tensors)
+    return is_needed and _functorch.TransformType.Functionalize not in _transforms()
+
+
+def _requires_grad(tensor: torch.Tensor) -> bool:
+    """Whether any level of `torch.func`, or autograd below them all, needs a gradient."""
+    inner = _unwrapped(tensor)
+    return tensor.requires_grad or (inner is not tensor and _requires_grad(inner))
 
 
 def _unwrapped(tensor: torch.Tensor) -> torch.Tensor:
@@ -87,7 +122,7 @@ def context_needs(tensors: Sequence[torch.Tensor | None]) -> tuple[str, ...]:
     if torch.is_grad_enabled() and any(t.requires_grad for t in given):
         needs.append(GRADIENTS)
     if not torch.compiler.is_compiling() and (
-        torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+        _is_jit_tracing()
         or any(type(t) not in (torch.Tensor, torch.nn.Parameter) or t.is_neg() for t in given)
         or (TRANSFORMS not in needs and any(map(is_lazy, given)))
     ):
@@ -108,6 +143,14 @@ def constant_while_tracing(function: F) -> F:
     """`torch.compiler.assume_constant_result`, without importing the compiler and Triton."""
     vars(function)["_dynamo_marked_constant"] = True
     return function
+
+
+@constant_while_tracing
+def may_recompute_anything() -> bool:
+    """Whether the compiler is set to save memory by repeating any op in the backward pass."""
+    from torch._functorch import config
+
+    return config.activation_memory_budget < 1 or config.aggressive_recomputation
 
 
 def register_container(kind: type, assemble: Callable[..., Any], fields: Sequence[str]) -> None:

@@ -44,6 +44,7 @@ class Nvidia(Vendor):
             has_bf16=sm >= 80,
             has_ptx=sm > 0,
             has_cudnn=sm > 0,
+            has_mixed_bmm=sm >= 80,
             has_async_copy=True,
             has_narrow_mma=True,
             has_async_mma=sm // 10 in (9, 10),

@@ -23,6 +23,8 @@ class Capabilities(NamedTuple):
     has_bf16: bool = True
     has_ptx: bool = False
     has_cudnn: bool = False
+    has_mixed_bmm: bool = False
+    """Whether `torch.bmm` multiplies bf16 operands into an fp32 result."""
     has_async_copy: bool = False
     """Whether Triton's pipeline loads tiles ahead into shared memory without using registers."""
     has_narrow_mma: bool = False

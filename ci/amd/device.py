@@ -48,7 +48,7 @@ def standing_in(device: Device, execute: Callable[[Launch], None]) -> Iterator[N
         mock.patch.multiple(Kernel, binary=binary, usage=usage, bind=bind),
         mock.patch.object(Runtime, "allocator", staticmethod(_poisoning_allocator)),
         # The reference still runs on the CPU, where it can read lengths.
-        mock.patch.object(sdpa, "_knows_lengths", return_value=True),
+        mock.patch.object(sdpa, "knows_lengths", return_value=True),
     ]
     for name, module in sys.modules.items():
         if name.startswith("accel.") and vars(module).get("describe") is describe:

@@ -14,7 +14,7 @@ from torch import Tensor
 from accel._calls.matmul import MatmulCall, MatmulSpec
 from ..runtime.sizes import cdiv, most_tiles
 from . import matmul
-from .blocks import accumulator
+from .blockwise import accumulator
 from .matmul import Dequantizer
 
 Expert = int | Tensor

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from accel._calls.matmul import MatmulCall, MatmulSpec
 from accel._quant import mx
-from .blocks import accumulator
+from .blockwise import accumulator
 
 
 class Dequantizer(NamedTuple):

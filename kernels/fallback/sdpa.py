@@ -13,9 +13,11 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from accel._calls.attention import Result
+from accel._calls.attention import COARSE_LSE, Result
+from accel._common.torch_state import GRADIENTS, context_needs, is_traced
 from . import reference
-from .blocks import Block, accumulator, softmax_with_lse
+from .blocks import Block
+from .blockwise import accumulator
 
 Fused = Callable[[Tensor, Tensor, Tensor, Tensor | None, Block], Result]
 
@@ -36,7 +38,7 @@ scaled_dot_product_attention = torch.ops.accel.scaled_dot_product_attention.defa
 
 def _torch_fused(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, block: Block) -> Result:
     def attend() -> Result:
-        return scaled_dot_product_attention(q, k, v, mask, block.dropout_p, scale=block.scale), None
+        return scaled_dot_product_attention(q, k, v, mask, scale=block.scale), None
 
     if not q.is_cuda:
         return attend()
@@ -51,7 +53,7 @@ def _cpu_fused(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, block: Bloc
 
 
 def attend(block: Block) -> Result:
-    """Attends to a block that needs no soft cap, sink or LSE."""
+    """Attends to a block that needs no soft cap, sink, dropout or LSE."""
     return _attend(block, _torch_fused)
 
 
@@ -61,7 +63,7 @@ def attend_with_lse(block: Block, fused: Fused = _cpu_fused) -> Result:
     if block.sinks is None or lse is None or block.k.shape[2] == 0:
         return out, lse  # With no keys, `reference.attend` ran and has already added the sinks.
     logits = torch.stack(torch.broadcast_tensors(lse, block.sinks[..., 0].to(lse.dtype)))
-    weights, lse = softmax_with_lse(logits, 0)
+    weights, lse = reference.softmax_with_lse(logits, 0)
     return out * weights[0, ..., None], lse
 
 
@@ -74,11 +76,26 @@ def _attend(block: Block, fused: Fused) -> Result:
         dtype = accumulator(dtype)  # The mask must have q's dtype, and must not be rounded.
     q, k, v = (_fusable(x.to(dtype)) for x in (block.q.flatten(2, 3), block.k, block.v))
     mask, is_empty = _mask(block, dtype)
+    if block.addend is not None and mask is not None and _spoils_gradients(mask, q, k, v):
+        return reference.attend(block)
     out, lse = fused(q, k, v, mask, block)
     if is_empty is not None:
         out = out.masked_fill(is_empty, 0)
         lse = None if lse is None else lse.masked_fill(is_empty[..., 0], -torch.inf)
     return out.unflatten(2, rows), None if lse is None else lse.unflatten(2, rows)
+
+
+def _spoils_gradients(mask: Tensor, *others: Tensor) -> bool:
+    """Whether a fused backward pass may rebuild the weights from a coarsely rounded LSE.
+
+    A row's LSE is near its largest bias, which only a CPU can read without a sync.
+    """
+    needs = context_needs((mask, *others))
+    if GRADIENTS not in needs:
+        return False
+    if not mask.is_cpu or needs != (GRADIENTS,) or is_traced():
+        return True
+    return not mask.detach().amax(-1).abs().max() < COARSE_LSE
 
 
 def _fusable(x: Tensor) -> Tensor:
@@ -108,8 +125,11 @@ def _mask(block: Block, dtype: torch.dtype) -> tuple[Tensor | None, Tensor | Non
             mask = torch.where(mask.isinf(), mask, mask.clamp(min=_LOWEST_BIAS))
     if block.keep is not None:
         mask = torch.where(block.keep, mask, -torch.inf)
-    if mask.shape[2] > 1 or mask.shape[3] > 1:
-        mask = mask.expand(-1, -1, *block.q.shape[2:4], -1)
-    mask = mask.flatten(2, 3)
-    is_empty = (mask == -torch.inf).all(-1, keepdim=True)
-    return mask.masked_fill(is_empty, 0), is_empty
+    is_empty = mask.detach().amax(-1, keepdim=True) == -torch.inf
+    return _folded(mask.masked_fill(is_empty, 0), block), _folded(is_empty, block)
+
+
+def _folded(x: Tensor, block: Block) -> Tensor:
+    if x.shape[2] > 1 or x.shape[3] > 1:
+        x = x.expand(-1, -1, *block.q.shape[2:4], -1)
+    return x.flatten(2, 3)

@@ -9,6 +9,7 @@ from accel._platform.device import Device
 from accel._tuning.config import WHOLE_HEAD, Config
 from ..attention import lowering
 from ..attention.arguments import WHOLE_CALL, Extras, Part, row_copies
+from ..fallback.dropout import threshold
 from ..runtime.kernel import CAN_LEND_SCRATCH, Constant, Kernel, Pointer, Runtime
 from ..runtime.layout import element_layout
 from ..runtime.operands import Layouts, compiler_options, has_wide_strides, operands_of
@@ -98,7 +99,7 @@ class Flash:
             FlashStrides(**operands.strides),
             lowering.sizes_of(spec),
             terms,
-            FlashGrid(count, int(call.dropout_p * 2**31), 1 / (1 - float(call.dropout_p))),
+            FlashGrid(count, threshold(call.dropout_p), 1 / (1 - float(call.dropout_p))),
             variant,
         )
 

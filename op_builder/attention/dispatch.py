@@ -22,7 +22,7 @@ from . import growth
 from .backends.base import Backend, Plan
 from .backends.ipex import IpexBackend
 from .backends.native import NativeBackend
-from .backends.sdpa import ReferenceBackend, SdpaBackend
+from .backends.sdpa import REFERENCE, SDPA
 from .backends.triton import TritonBackend
 
 _is_deterministic = torch.are_deterministic_algorithms_enabled
@@ -149,5 +149,5 @@ def _checking_indices(plan: Plan, spec: AttentionSpec) -> Plan:
     return dataclasses.replace(plan, _run=run, _grow=None)
 
 
-TRITON, SDPA, REFERENCE = TritonBackend(), SdpaBackend(), ReferenceBackend()
+TRITON = TritonBackend()
 ATTENTION = Dispatcher([TRITON, NativeBackend(), IpexBackend(), SDPA, REFERENCE])

@@ -10,11 +10,13 @@ from accel._calls.indices import checked_attention
 from accel._calls.schema import SCHEMA, flatten, unflatten
 from accel._calls.validate import validate
 from accel._common.torch_state import GRADIENTS, TRANSFORMS, refuse_tangents
-from accel.kernels.fallback.blocks import accumulator, attend_in_blocks
+from accel.kernels.fallback.attention import attend_in_blocks
+from accel.kernels.fallback.blockwise import accumulator
 from accel.kernels.runtime import workspace
 from ..common.choice import choose_while_tracing
-from .backends import flash_autograd
-from .dispatch import ATTENTION, REFERENCE, SDPA
+from .backends import flash_autograd, sdpa_autograd
+from .backends.sdpa import REFERENCE, SDPA
+from .dispatch import ATTENTION
 
 
 def attention(call: AttentionCall) -> Result:
@@ -32,6 +34,8 @@ def attention(call: AttentionCall) -> Result:
     call = checked_attention(call, spec)
     if name == "triton":
         return flash_autograd.attend(call)
+    if not spec.uses(TRANSFORMS) and type(call.q) in (Tensor, torch.nn.Parameter):
+        return sdpa_autograd.attend(call, name)
     attend = (SDPA if name == "sdpa" else REFERENCE).step(spec, on_cpu=False)
     return attend_in_blocks(call, spec, attend, on_host=not spec.uses(*RAGGED_FEATURES))
 

@@ -15,7 +15,16 @@ from accel._calls.validate import validate
 from accel._platform.device import TARGETS, describe
 from accel.op_builder.attention.dispatch import ATTENTION, TRITON
 from tests.support import oracle
-from tests.support.harness import BACKENDS, DEVICE, assert_matches, ints, python, qkv, randn
+from tests.support.harness import (
+    BACKENDS,
+    DEVICE,
+    assert_matches,
+    ints,
+    limit_tiles,
+    python,
+    qkv,
+    randn,
+)
 
 pytestmark = pytest.mark.usefixtures("forgetful")
 
@@ -203,8 +212,8 @@ class Largest(TorchDispatchMode):
 
 @pytest.mark.parametrize("backend", ["sdpa", "reference"])
 def test_fall_backs_work_in_bounded_blocks(backend, monkeypatch):
-    monkeypatch.setattr("accel.kernels.fallback.blocks._SCORE_ELEMENTS", 1 << 16)
-    monkeypatch.setattr("accel.kernels.fallback.groups._CACHE_ELEMENTS", 1 << 14)
+    limit_tiles(monkeypatch, scores=1 << 16, fewest_queries=128)
+    monkeypatch.setattr("accel.kernels.fallback.tiles._CACHE_ELEMENTS", 1 << 14)
     q, k, v = qkv(batch=3, queries=400, keys=400, heads=8, dim=8)
     options = {"bias": randn(400, 400) > -1, "causal": True, "kv_lens": ints([400, 400, 9])}
     with Largest() as largest:

@@ -245,7 +245,7 @@ def test_the_fallbacks_dequantise_in_bounded_pieces(backend, monkeypatch):
     q, k, v = qkv(queries=3, keys=100)
     k, v, options = in_kind(k, "int4"), in_kind(v, "fp8"), {"causal": True, "sinks": randn(4)}
     options |= {"kv_lens": ints([100, 37]), "bias": randn(100), "draft_mask": randn(2, 3, 3) > 0}
-    monkeypatch.setattr("accel.kernels.fallback.blocks._DEQUANTISED_ELEMENTS", 1000)
+    monkeypatch.setattr("accel.kernels.fallback.attention._DEQUANTISED_ELEMENTS", 1000)
     monkeypatch.setattr(QuantizedKV, "dequantize", spy)
     q.requires_grad_()
     outs = (Harness(backend)(q, k, v, **options), oracle.attention(q, k, v, **options)[0])

@@ -14,8 +14,10 @@ import accel
 from accel._calls.attention import AttentionCall
 from accel._calls.validate import validate
 from accel._platform.device import describe
-from accel.kernels.fallback.blocks import attend_in_blocks
-from accel.op_builder.attention.dispatch import ATTENTION, SDPA
+from accel.kernels.fallback import tiles
+from accel.kernels.fallback.attention import attend_in_blocks
+from accel.op_builder.attention.backends.sdpa import SDPA
+from accel.op_builder.attention.dispatch import ATTENTION
 from tests.support import oracle
 
 ROOT = Path(__file__).parents[2]
@@ -57,9 +59,23 @@ def assert_matches(out, expected):
     torch.testing.assert_close(out.double(), expected.double(), atol=atol, rtol=0)
 
 
+def assert_derivatives_match(found, expected, dtype=torch.float32, order=1):
+    """Each order rounds twice as many operands as the last, and cancels terms of about 1."""
+    for a, b in zip(found, expected, strict=True):
+        size = max(float(b.abs().max()) if b.numel() else 0, 1)
+        atol = 2**order * TOLERANCE[dtype] * size
+        torch.testing.assert_close(a.double(), b.double(), atol=atol, rtol=0)
+
+
 def assert_lse_matches(lse, expected):
     assert lse.dtype == torch.float32
     torch.testing.assert_close(lse.double(), expected.double(), atol=2e-4, rtol=1e-5)
+
+
+def limit_tiles(monkeypatch, scores, fewest_queries):
+    """Makes the fall-backs, and every second derivative, cut a call into smaller tiles."""
+    for name in ("_CPU_LIMITS", "_GPU_LIMITS"):
+        monkeypatch.setattr(tiles, name, tiles._Limits(scores, scores, fewest_queries))
 
 
 def as_dynamo_reports(message):

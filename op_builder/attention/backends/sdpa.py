@@ -2,7 +2,7 @@
 
 import functools
 
-from accel._calls.attention import QUANTIZED, RAGGED_FEATURES, AttentionCall, AttentionSpec, Result
+from accel._calls.attention import QUANTIZED, AttentionCall, AttentionSpec, Result
 from accel._calls.prefixes import why_unshared
 from accel._calls.validate import validate
 from accel._common.torch_state import (
@@ -15,19 +15,15 @@ from accel._common.torch_state import (
 )
 from accel._platform.device import Device
 from accel.kernels.fallback import reference, sdpa
-from accel.kernels.fallback.blocks import Attend, attend_in_blocks
+from accel.kernels.fallback.attention import attend_in_blocks
+from accel.kernels.fallback.blocks import Attend
 from accel.kernels.fallback.prefixes import attend_sharing
-from . import fused_sdpa
+from accel.kernels.fallback.tiles import knows_lengths
+from . import fused_sdpa, second_order
 from .base import SHARED_FEATURES, Backend, Plan
 
 _FORWARD_MODE = {TANGENTS, TERM_TANGENTS, TRANSFORMS}
 _TORCH_FEATURES = {"dropout_p", "out_dtype", GRADIENTS, SLOPE_GRADIENTS, SUBCLASSES}
-
-
-def _knows_lengths(spec: AttentionSpec, device: Device) -> bool:
-    """Whether the host can learn every sequence's length without a sync."""
-    can_read_values = device.vendor == "cpu" and not spec.uses(TANGENTS, TRANSFORMS, SUBCLASSES)
-    return can_read_values or not spec.uses(*RAGGED_FEATURES)
 
 
 class ReferenceBackend(Backend):
@@ -36,7 +32,7 @@ class ReferenceBackend(Backend):
 
     def why_not(self, spec: AttentionSpec, device: Device) -> list[str]:
         reasons = super().why_not(spec, device)
-        if spec.uses("batch_invariant") and not _knows_lengths(spec, device):
+        if spec.uses("batch_invariant") and not knows_lengths(spec, device.vendor == "cpu"):
             reasons.append("does not support batch_invariant with lengths that it cannot read")
         return reasons
 
@@ -44,11 +40,13 @@ class ReferenceBackend(Backend):
         return reference.attend
 
     def plan(self, call: AttentionCall, spec: AttentionSpec, device: Device) -> Plan:
-        on_host = _knows_lengths(spec, device)
+        on_host = knows_lengths(spec, device.vendor == "cpu")
         attend = self.step(spec, device.vendor == "cpu")
-        notes = []
+        notes = second_order.notes(spec)
         if not on_host:
-            notes.append("unused slots are masked rather than skipped, to avoid a sync")
+            notes.append(
+                "unused slots are masked rather than skipped, where lengths cannot be read"
+            )
         if attend is reference.attend and self.name != "reference":
             notes.append("scores are formed explicitly: SDPA cannot express all of the options")
         run = functools.partial(attend_in_blocks, spec=spec, attend=attend, on_host=on_host)
@@ -73,9 +71,12 @@ class SdpaBackend(ReferenceBackend):
         return fused_sdpa.plan(self.name, call, spec, device) or super().plan(call, spec, device)
 
     def step(self, spec: AttentionSpec, on_cpu: bool) -> Attend:
-        if spec.uses("softcap", "num_splits"):
+        if spec.uses("softcap", "num_splits", "dropout_p"):
             return reference.attend
         if not spec.uses("sinks", "return_lse", QUANTIZED):
             return sdpa.attend
-        is_fusable = spec.head_dim == spec.value_dim and not spec.uses("dropout_p", GRADIENTS)
+        is_fusable = spec.head_dim == spec.value_dim and not spec.uses(GRADIENTS)
         return sdpa.attend_with_lse if on_cpu and is_fusable else reference.attend
+
+
+SDPA, REFERENCE = SdpaBackend(), ReferenceBackend()
