@@ -34,7 +34,7 @@ def attention(q: Tensor, k: Cache, v: Cache, **options: Any) -> Any:
     """Attention on q's device and its current stream.
 
     q is `[B, Sq, Hq, D]`, k is `[B, Sk, Hkv, D]` and v is `[B, Sk, Hkv, Dv]`, with any strides.
-    The call supports gradients and forward-mode tangents, and follows autocast.
+    The call supports gradients, forward-mode tangents and second derivatives, and follows autocast.
     k and v may each be a `QuantizedKV` or an fp8 tensor.
     Returns `[B, Sq, Hq, Dv]` in q's dtype. A row that sees no key gives 0, with an LSE of -inf.
 

@@ -232,10 +232,7 @@ def _features(call: AttentionCall) -> tuple[str, ...]:
     if encoding_of(call.k) is not None or encoding_of(call.v) is not None:
         used.append(QUANTIZED)
     needs = context_needs(tensors_of(call))
-    slopes = call.alibi_slopes
-    # Both passes of a checkpoint need the same dropout mask, so grad mode must not pick a backend.
-    is_learnt = "dropout_p" in used and slopes is not None and slopes.requires_grad
-    if is_learnt or (GRADIENTS in needs and GRADIENTS in context_needs([slopes])):
+    if GRADIENTS in needs and GRADIENTS in context_needs([call.alibi_slopes]):
         used.append(SLOPE_GRADIENTS)
     if TANGENTS in needs and has_tangents([call.bias, call.alibi_slopes, call.sinks]):
         used.append(TERM_TANGENTS)

@@ -18,7 +18,7 @@ from tests.support.caches import in_kind
 from tests.support.harness import (
     DEVICE,
     NAN,
-    TOLERANCE,
+    assert_derivatives_match,
     assert_lse_matches,
     assert_matches,
     ints,
@@ -34,13 +34,6 @@ SIZES = [(16, 16), (64, 64), (40, 24)]
 
 def attend(*tensors, **options):
     return accel.attention(*tensors, backend="triton", **options)
-
-
-def assert_derivatives_match(found, expected, dtype=torch.float32):
-    """A derivative rounds twice as many operands as an output, and cancels terms of about 1."""
-    for a, b in zip(found, expected, strict=True):
-        size = max(float(b.abs().max()) if b.numel() else 0, 1)
-        torch.testing.assert_close(a.double(), b.double(), atol=2 * TOLERANCE[dtype] * size, rtol=0)
 
 
 def prefill_call(number, dtypes):
@@ -272,16 +265,6 @@ def test_every_way_of_asking_for_a_tangent():
 def test_what_the_kernels_lack_is_never_zero():
     (q, k, v), bias = qkv(queries=3), randn(40)
     q.requires_grad_()
-    _, tangent = torch.func.jvp(lambda x: attend(x, k, v), (q,), (q.detach(),))
-    (gradient,) = torch.autograd.grad(attend(q, k, v).sum(), q, create_graph=True)
-    for derivative in (tangent, gradient):
-        with pytest.raises(RuntimeError, match="no second derivative"):
-            (derivative.sum() + q.sum()).backward()
-    with forward_ad.dual_level():
-        out = attend(forward_ad.make_dual(q, q.detach()), k, v)
-        primal, second = forward_ad.unpack_dual(torch.autograd.grad(out.sum(), q)[0])
-        assert second.isnan().all()
-    assert torch.equal(primal, gradient)
 
     def nested(x):
         return torch.func.jvp(lambda y: attend(y, k, v), (x,), (x,))[1]
@@ -402,13 +385,6 @@ def test_saved_tensors_may_come_back_with_other_strides():
     with torch.autograd.graph.saved_tensors_hooks(lambda x: x.mT.contiguous().mT, lambda x: x):
         outs = attend(*tensors), oracle.attention(*tensors)[0]
     assert_derivatives_match(*(torch.autograd.grad(x.square().sum(), tensors) for x in outs))
-
-
-def test_dropout_does_not_change_its_backend_with_grad_mode():
-    learnt = {"alibi_slopes": randn(4).requires_grad_()}
-    for options in (learnt, {"block_table": ints([[0], [1]])}):
-        with torch.no_grad(), pytest.raises(accel.BackendError, match="does not support"):
-            attend(*qkv(), dropout_p=0.1, **options)
 
 
 def test_an_exported_graph_refuses_tangents():

@@ -111,7 +111,7 @@ def _gains(call: Call) -> bool:
         return True
     if TANGENTS in needs:
         return call.q.is_cpu or _has_kernel(call)
-    # Only torch has its own dropout masks, and the second derivatives of its math kernel.
+    # Training stays with torch, and only torch can draw its own dropout masks.
     return GRADIENTS not in needs and not call.dropout_p and _has_kernel(call)
 
 

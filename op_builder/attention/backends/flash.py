@@ -8,7 +8,8 @@ from torch import Tensor
 from accel._calls.attention import QUANTIZED, AttentionCall, AttentionSpec, Result
 from accel._common.torch_state import GRADIENTS, TANGENTS
 from accel._platform.device import Device
-from . import flash_autograd, flash_run
+from accel.kernels.fallback.dropout import new_seed
+from . import flash_autograd, flash_run, second_order
 from .base import Plan
 from .flash_run import JVP, MAX_HEAD_DIM
 
@@ -26,18 +27,15 @@ def why_not(spec: AttentionSpec) -> list[str]:
         QUANTIZED: spec.uses(QUANTIZED) and bool(needs),
     }
     reasons = [f"does not support {needs} with {name}" for name, is_hit in limits.items() if is_hit]
-    # Paged dropout is refused too: a checkpoint's second pass needs gradients, so it would fall
-    # back and draw a different mask.
-    paged = [x for x in (GRADIENTS, "dropout_p") if spec.uses(x) and spec.uses("block_table")]
-    return reasons + [f"does not support {x} with block_table" for x in paged]
+    is_paged = spec.uses(GRADIENTS) and spec.uses("block_table")
+    return reasons + [f"does not support {GRADIENTS} with block_table"] * is_paged
 
 
 def plan(call: AttentionCall, spec: AttentionSpec, device: Device) -> Plan:
     if spec.uses(TANGENTS):  # Compiled at launch, once it is known which inputs have tangents.
         row = flash_run.row_of(JVP, spec, device)
-        return Plan(
-            "triton", flash_autograd.attend_duals, {}, row.config, row, 0, ["FlashAttention"]
-        )
+        notes = ["FlashAttention", *second_order.notes(spec)]
+        return Plan("triton", flash_autograd.attend_duals, {}, row.config, row, 0, notes)
 
     out, lse = flash_run.new_results(call, torch.device("meta"))
     seed = out.new_empty((), dtype=torch.int64) if call.dropout_p else None
@@ -49,8 +47,9 @@ def plan(call: AttentionCall, spec: AttentionSpec, device: Device) -> Plan:
         return out, lse
 
     def run(call: AttentionCall) -> Result:
-        out, lse = forward(call, flash_autograd.new_seed(call))
+        out, lse = forward(call, new_seed(call))
         return out, lse if call.return_lse else None
 
+    stage = stage._replace(notes=stage.notes + second_order.notes(spec))
     train = functools.partial(flash_autograd.attend_eagerly, forward)
     return Plan("triton", train if spec.uses(GRADIENTS) else run, {}, *stage[1:])

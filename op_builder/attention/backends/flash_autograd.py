@@ -14,16 +14,13 @@ from torch.autograd import forward_ad
 
 from accel._calls.attention import INPUTS, AttentionCall, Result, with_qkv
 from accel._calls.schema import SCHEMA, flatten, unflatten
-from accel._common.torch_state import are_plain, in_dual_level, is_watched, refuse_tangents
+from accel._common.torch_state import are_plain, is_watched, refuse_tangents
 from accel._quant.kv import data_of
-from . import flash_run
+from accel.kernels.fallback.dropout import new_seed
+from accel.kernels.fallback.steps import Tensors
+from . import flash_run, second_order
 
 _DIFFERENTIABLE = tuple(INPUTS.index(name) for name in ("q", "k", "v", "bias", "sinks"))
-
-
-def new_seed(call: AttentionCall) -> Tensor | None:
-    """The dropout seed. Drawing it on the device avoids a sync, and renews it at a graph replay."""
-    return torch.randint(1 << 62, (), device=call.q.device) if call.dropout_p else None
 
 
 def attend(call: AttentionCall) -> Result:
@@ -46,10 +43,11 @@ def attend_duals(call: AttentionCall) -> Result:
         forward_ad.unpack_dual(x) if isinstance(x, Tensor) else (x, None)
         for x in (call.q, call.k, call.v)
     )
-    primal: Any = flatten(with_qkv(call, cast(Tensor, q), k, v))
-    out, lse, *tangents = _Dual.apply(d_q, d_k, d_v, new_seed(call), *primal)  # type: ignore[no-untyped-call]
-    if any(x is not None for x in (d_q, d_k, d_v)):
-        out, lse = map(forward_ad.make_dual, (out, lse), tangents)
+    primal, seed, moving = with_qkv(call, cast(Tensor, q), k, v), new_seed(call), (d_q, d_k, d_v)
+    out, lse, *tangents = _Dual.apply(call.tensors[:3], *moving, seed, *flatten(primal))  # type: ignore[no-untyped-call]
+    if any(x is not None for x in moving):
+        found = second_order.tangents(primal, seed, moving, tangents)
+        out, lse = map(forward_ad.make_dual, (out, lse), found)
     return out, lse if call.return_lse else None
 
 
@@ -111,40 +109,30 @@ def _backward_shapes(*arguments: Any) -> tuple[Tensor, ...]:
     return *(torch.empty_like(data_of(x)) for x in (call.q, call.k, call.v)), *others
 
 
-def _refuse_second_derivative(ctx: Any, *gradients: Tensor) -> Any:
-    raise RuntimeError(
-        "accel's Triton attention has no second derivative. Detach its tangent or gradient, or "
-        "pass backend='reference'"
-    )
-
-
 def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
     """`inputs` are the seed, then the flattened call."""
     ctx.set_materialize_grads(False)
     ctx.save_for_backward(*output[:2], *inputs[: 1 + len(INPUTS)])
-    ctx.options, ctx.has_tangents = inputs[1 + len(INPUTS) :], len(output) > 2
+    ctx.options = inputs[1 + len(INPUTS) :]
 
 
 def _gradients(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Tensor | None, ...]:
     """One gradient, or None, for the seed and for each argument of the flattened call."""
     out, lse, seed, *tensors = ctx.saved_tensors
-    wanted = ctx.needs_input_grad[-len(INPUTS) - len(ctx.options) :]
+    flat = (*tensors, *ctx.options)
+    wanted = ctx.needs_input_grad[-len(flat) :][: len(INPUTS)]
     d_out = torch.zeros_like(out) if d_out is None else d_out
-    has_tangents = in_dual_level() and (
-        ctx.has_tangents
-        or any(x is not None and forward_ad.unpack_dual(x)[1] is not None for x in (d_out, d_lse))
-    )
-    wants_bias = wanted[INPUTS.index("bias")]
     backward = _launch_backward if are_plain((d_out, d_lse)) else _backward
-    found = backward(out, lse, d_out, d_lse, wants_bias, seed, *tensors, *ctx.options)
-    if has_tangents:  # A gradient's tangent, a second derivative, is not computed: NaN, not 0.
-        found = tuple(forward_ad.make_dual(x, torch.full_like(x, torch.nan)) for x in found)
-    by_position = dict(zip(_DIFFERENTIABLE, found, strict=True))
-    return None, *(by_position.get(i) if is_wanted else None for i, is_wanted in enumerate(wanted))
+    with torch.no_grad():
+        values = backward(out, lse, d_out, d_lse, wanted[INPUTS.index("bias")], seed, *flat)
+    by_position = dict(zip(_DIFFERENTIABLE, values, strict=True))
+    found: Tensors = [by_position.get(i) if wanted[i] else None for i in range(len(INPUTS))]
+    if second_order.is_possible():
+        found = second_order.gradients(unflatten(flat), seed, (d_out, d_lse), found)
+    return None, *found, *[None] * len(ctx.options)
 
 
 _forward.register_autograd(_gradients, setup_context=_save)
-_backward.register_autograd(_refuse_second_derivative)
 
 
 class _Eager(torch.autograd.Function):
@@ -160,10 +148,13 @@ class _Eager(torch.autograd.Function):
 
 
 class _Dual(torch.autograd.Function):
-    """Attention with explicit tangents. Unlike a custom op, it works under `torch.func.jvp`."""
+    """Attention with explicit tangents. Unlike a custom op, it works under `torch.func.jvp`.
+
+    The results' tangents get their own node, so that detaching them frees the inputs' tangents.
+    """
 
     @staticmethod
-    def forward(d_q: Any, d_k: Any, d_v: Any, seed: Tensor | None, *flat: Any) -> Any:
+    def forward(_duals: Any, d_q: Any, d_k: Any, d_v: Any, seed: Tensor | None, *flat: Any) -> Any:
         if is_watched():
             return _jvp(d_q, d_k, d_v, seed, *flat)
         if any(x is not None for x in (d_q, d_k, d_v)):
@@ -172,12 +163,11 @@ class _Dual(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
-        _d_q, _d_k, _d_v, *seed_and_call = inputs
-        _save(ctx, seed_and_call, output)
+        duals, _d_q, _d_k, _d_v, seed, *flat = inputs
+        # A gradient's tangent needs those of q, k and v. Saved duals lose them with their level.
+        _save(ctx, (seed, *duals, *flat[3:]), output)
+        ctx.mark_non_differentiable(*output[2:])
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> Any:
-        d_out, d_lse, *of_tangents = gradients
-        if any(x is not None for x in of_tangents):
-            _refuse_second_derivative(ctx)
-        return None, None, None, *_gradients(ctx, d_out, d_lse)
+        return None, None, None, None, *_gradients(ctx, *gradients[:2])

@@ -6,13 +6,14 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend
 
 from accel._calls.attention import AttentionCall, AttentionSpec, Result
 from accel._common.torch_state import GRADIENTS
 from accel._platform.device import Device, capabilities, describe
 from accel._quant.kv import data_of
 from accel.kernels.fallback.sdpa import has_rows, is_aligned, scaled_dot_product_attention
-from . import flash_run
+from . import flash_run, second_order
 from .base import Plan
 
 # cuDNN takes tens of milliseconds to plan each new shape. A model with more shapes than this
@@ -75,11 +76,20 @@ def takes_cudnn(call: AttentionCall, spec: AttentionSpec, device: Device) -> boo
     return shape in _cudnn_shapes
 
 
+def _is_fused_on_cpu(call: AttentionCall, spec: AttentionSpec) -> bool:
+    """Without gradients, folding a group's heads into blocks of queries is quicker."""
+    if spec.group == 1 or not spec.uses(GRADIENTS):
+        return spec.group == 1
+    q, k, v = _heads_first(call)
+    chosen = torch._fused_sdp_choice(q, k, v, is_causal=call.causal, enable_gqa=True)
+    return SDPBackend(chosen) == SDPBackend.FLASH_ATTENTION  # Torch 2.8 would form the scores.
+
+
 def plan(name: str, call: AttentionCall, spec: AttentionSpec, device: Device) -> Plan | None:
-    if takes_cudnn(call, spec, device):
-        return Plan(name, functools.partial(attend, spec=spec, cudnn=True), notes=["cuDNN"])
-    if device.vendor == "cpu" and spec.group == 1 and _is_plain(call, spec):
-        return Plan(name, functools.partial(attend, spec=spec, cudnn=False))
+    cudnn = takes_cudnn(call, spec, device)
+    if cudnn or (device.vendor == "cpu" and _is_plain(call, spec) and _is_fused_on_cpu(call, spec)):
+        notes = ["cuDNN"] * cudnn + second_order.notes(spec)
+        return Plan(name, functools.partial(attend, spec=spec, cudnn=cudnn), notes=notes)
     if device.vendor == "cpu" and name == "sdpa" and _is_plain_step(call, spec):
         folded = spec.batch, spec.kv_heads, spec.group, spec.head_dim
         return Plan(name, functools.partial(_attend_step, folded, spec.out_shape, spec.scale))
@@ -97,13 +107,18 @@ def _attend_step(
 
 
 def attend(call: AttentionCall, spec: AttentionSpec, cudnn: bool) -> Result:
+    kernel = functools.partial(_attend_fused, spec=spec, cudnn=cudnn)
+    return second_order.through(kernel, call) if spec.uses(GRADIENTS) else kernel(call), None
+
+
+def _attend_fused(call: AttentionCall, spec: AttentionSpec, cudnn: bool) -> Tensor:
     q, k, v = _heads_first(call)
     if cudnn and torch.backends.cuda.cudnn_sdp_enabled():
         # Call the op directly: sdpa_kernel() would switch backends for every thread.
         fused, wants_lse = torch.ops.aten._scaled_dot_product_cudnn_attention, spec.uses(GRADIENTS)
-        out = fused(q, k, v, None, wants_lse, 0.0, call.causal, scale=spec.scale)[0]
+        out: Tensor = fused(q, k, v, None, wants_lse, 0.0, call.causal, scale=spec.scale)[0]
     else:
         out = scaled_dot_product_attention(
             q, k, v, is_causal=call.causal, scale=spec.scale, enable_gqa=spec.group > 1
         )
-    return out.transpose(1, 2).contiguous(), None
+    return out.transpose(1, 2).contiguous()
