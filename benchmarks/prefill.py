@@ -3,28 +3,35 @@
 from __future__ import annotations
 
 import argparse
-import functools
 import random
 import statistics
-import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.nn.functional import scaled_dot_product_attention
 from triton.testing import do_bench
 
 import accel
+from .training.passes import (
+    Attend,
+    Thunk,
+    check,
+    dual,
+    forward,
+    gradients,
+    header,
+    heads_first,
+    line,
+)
 
+ERROR_LIMIT = 2e-2
 _TURNS = 9
-
-Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
-"""Takes and returns `[batch, length, heads, dim]`."""
 
 
 @dataclass(frozen=True)
@@ -37,11 +44,16 @@ class Case:
     left: int | None = None
     softcap: float | None = None
     offsets: tuple[int, ...] = ()
-    """The `cu_seqlens` of sequences that are packed into a batch of one."""
+    """The `cu_seqlens` of sequences that the batch's tokens are packed into."""
+    kv_heads: int | None = None
 
     def tensors(self) -> list[Tensor]:
-        shape = self.batch, self.length, self.heads, self.dim
-        return [torch.randn(shape, dtype=torch.bfloat16, device="cuda") for _ in "qkv"]
+        heads = self.heads, *[self.kv_heads or self.heads] * 2
+        shapes = [(self.batch, self.length, count, self.dim) for count in heads]
+        return [torch.randn(shape, dtype=torch.bfloat16, device="cuda") for shape in shapes]
+
+    def leaves(self) -> list[Tensor]:
+        return [x.requires_grad_() for x in self.tensors()]
 
 
 DENSE = {
@@ -64,25 +76,23 @@ DUAL = {
 }
 
 
-def _ours(case: Case, backend: str | None) -> Attend:
+def ours(case: Case, backend: str | None) -> Attend:
     options: dict[str, Any] = {"causal": case.causal, "softcap": case.softcap, "backend": backend}
     options["window"] = None if case.left is None else (case.left, 0)
     if not case.offsets:
-        return functools.partial(accel.attention, **options)
+        return partial(accel.attention, **options)
     options["cu_seqlens_q"] = options["cu_seqlens_k"] = torch.tensor(case.offsets).int().cuda()
-    return lambda q, k, v: accel.attention(q[0], k[0], v[0], **options)[None]
+    return lambda *qkv: accel.attention(*(x.flatten(0, 1) for x in qkv), **options).view_as(qkv[0])
 
 
-def _heads_first(attend: Attend) -> Attend:
-    return lambda *tensors: attend(*(x.transpose(1, 2) for x in tensors)).transpose(1, 2)
+def sdpa(case: Case, backend: SDPBackend) -> Attend:
+    options: dict[str, Any] = {"is_causal": case.causal, "enable_gqa": case.kv_heads is not None}
 
-
-def _sdpa(case: Case, backend: SDPBackend) -> Attend:
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         with sdpa_kernel(backend):
-            return scaled_dot_product_attention(q, k, v, is_causal=case.causal)
+            return scaled_dot_product_attention(q, k, v, **options)
 
-    return _heads_first(attend)
+    return heads_first(attend)
 
 
 def _flex(case: Case) -> Attend:
@@ -101,42 +111,25 @@ def _flex(case: Case) -> Attend:
     mask = create_block_mask(keeps, None, None, case.length, case.length) if case.causal else None
     compiled: Any = torch.compile(flex_attention, dynamic=False)
     score_mod = capped if case.softcap else None
-    return _heads_first(functools.partial(compiled, score_mod=score_mod, block_mask=mask))
+    return heads_first(partial(compiled, score_mod=score_mod, block_mask=mask))
 
 
-def _time(thunks: Mapping[str, Callable[[], Sequence[Any]]]) -> dict[str, float]:
-    """Milliseconds for each thunk whose results agree with the first thunk's.
+def milliseconds(thunks: Mapping[str, Thunk]) -> dict[str, float]:
+    """Milliseconds for each thunk. Its results must agree with the first thunk's.
 
     A GPU at its power limit slows down after a power-hungry kernel, so each turn is shuffled.
     """
     expected = next(iter(thunks.values()))()
-    times: dict[str, list[float]] = {}
+    times: dict[str, list[float]] = {name: [] for name in thunks}
     for name, thunk in thunks.items():
-        errors = (float((a - b).norm() / b.norm()) for a, b in zip(thunk(), expected, strict=True))
-        if not (error := max(errors)) < 2e-2:
-            print(f"{name} is off by {error:.2g}", file=sys.stderr)
-            continue
-        times[name] = []
+        check(name, thunk(), expected, ERROR_LIMIT)
     for turn in range(_TURNS):
         for name in random.Random(turn).sample(list(times), len(times)):
             times[name].append(do_bench(thunks[name], warmup=10, rep=40, return_mode="median"))
     return {name: statistics.median(turns) for name, turns in times.items()}
 
 
-def _forward(attend: Attend, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-    return [attend(*tensors)]
-
-
-def _both(attend: Attend, tensors: Sequence[Tensor], upstream: Tensor) -> Sequence[Tensor]:
-    return torch.autograd.grad(attend(*tensors), tensors, upstream)
-
-
-def _dual(attend: Attend, primals: Sequence[Tensor], tangents: Sequence[Tensor]) -> Sequence[Any]:
-    with forward_ad.dual_level():
-        return tuple(forward_ad.unpack_dual(attend(*map(forward_ad.make_dual, primals, tangents))))
-
-
-def _peak_mib(thunk: Callable[[], object]) -> int:
+def peak_mib(thunk: Thunk) -> int:
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     thunk()
@@ -145,29 +138,29 @@ def _peak_mib(thunk: Callable[[], object]) -> int:
 
 def _dense_rows(name: str, case: Case) -> None:
     contenders = {
-        "cudnn": _sdpa(case, SDPBackend.CUDNN_ATTENTION),
-        "flash": _sdpa(case, SDPBackend.FLASH_ATTENTION),
+        "cudnn": sdpa(case, SDPBackend.CUDNN_ATTENTION),
+        "flash": sdpa(case, SDPBackend.FLASH_ATTENTION),
         "flex": _flex(case),
-        "triton": _ours(case, "triton"),
-        "accel": _ours(case, None),
+        "triton": ours(case, "triton"),
+        "accel": ours(case, None),
     }
     tensors, (upstream, *_) = case.tensors(), case.tensors()
     leaves = [x.detach().requires_grad_() for x in tensors]
     steps = {
-        name: functools.partial(_forward, tensors=tensors),
-        f"{name}, with backward": functools.partial(_both, tensors=leaves, upstream=upstream),
+        name: partial(forward, tensors=tensors),
+        f"{name}, with backward": partial(gradients, tensors=leaves, upstream=upstream),
     }
     for label, step in steps.items():
-        ms = _time({key: functools.partial(step, attend) for key, attend in contenders.items()})
+        ms = milliseconds({key: partial(step, attend) for key, attend in contenders.items()})
         fastest = min(ms["cudnn"], ms["flash"])
         ratios = ms["flex"] / ms["triton"], ms["cudnn"] / ms["triton"], fastest / ms["accel"]
-        _line(label, *(f"{x:.3f}" for x in ms.values()), *(f"{x:.2f}x" for x in ratios))
+        line(label, *(f"{x:.3f}" for x in ms.values()), *(f"{x:.2f}x" for x in ratios))
 
 
 def _masked_row(name: str, case: Case) -> None:
-    tensors, contenders = case.tensors(), {"flex": _flex(case), "accel": _ours(case, None)}
-    ms = _time({key: functools.partial(_forward, f, tensors) for key, f in contenders.items()})
-    _line(name, f"{ms['flex']:.3f}", f"{ms['accel']:.3f}", f"{ms['flex'] / ms['accel']:.2f}x")
+    tensors, contenders = case.tensors(), {"flex": _flex(case), "accel": ours(case, None)}
+    ms = milliseconds({key: partial(forward, f, tensors) for key, f in contenders.items()})
+    line(name, f"{ms['flex']:.3f}", f"{ms['accel']:.3f}", f"{ms['flex'] / ms['accel']:.2f}x")
 
 
 def _dual_row(name: str, case: Case) -> None:
@@ -175,15 +168,11 @@ def _dual_row(name: str, case: Case) -> None:
 
     # The peer needs contiguous [batch, heads, length, dim], so both contenders get that layout.
     primals, tangents = ([x.transpose(1, 2).contiguous() for x in case.tensors()] for _ in range(2))
-    contenders = {"accel": _heads_first(_ours(case, None)), "peer": JVPAttn.fwd_dual}
-    thunks = {key: functools.partial(_dual, f, primals, tangents) for key, f in contenders.items()}
-    ms = _time(thunks)
-    cells = (f"{ms[key]:.3f} ({_peak_mib(thunks[key])} MiB)" for key in ("peer", "accel"))
-    _line(name, *cells, f"{ms['peer'] / ms['accel']:.2f}x")
-
-
-def _line(*cells: str) -> None:
-    print(f"| {' | '.join(cells)} |", flush=True)
+    contenders = {"accel": heads_first(ours(case, None)), "peer": JVPAttn.fwd_dual}
+    thunks = {key: partial(dual, f, primals, tangents) for key, f in contenders.items()}
+    ms = milliseconds(thunks)
+    cells = (f"{ms[key]:.3f} ({peak_mib(thunks[key])} MiB)" for key in ("peer", "accel"))
+    line(name, *cells, f"{ms['peer'] / ms['accel']:.2f}x")
 
 
 _TABLES = (
@@ -204,9 +193,7 @@ def main() -> None:
     print(torch.cuda.get_device_name(), "milliseconds")
     for cases, row, titles in _TABLES:
         if names := [name for name in cases if name in chosen]:
-            print()
-            _line("case", *titles)
-            print("|---" * (len(titles) + 1) + "|")
+            header("case", *titles)
             for name in names:
                 row(name, cases[name])
 
