@@ -44,6 +44,7 @@ class Nvidia(Vendor):
             has_bf16=sm >= 80,
             has_ptx=sm > 0,
             has_cudnn=sm > 0,
+            has_mixed_bmm=sm >= 80,
             has_async_copy=True,
             has_narrow_mma=True,
             has_async_mma=sm // 10 in (9, 10),
@@ -53,7 +54,9 @@ class Nvidia(Vendor):
             scaled_mma=("ptx", r"mma\.sync\S*block_scale") if sm == 120 else None,
             thread_registers=255,
             unit_bandwidth=_UNIT_BANDWIDTHS.get(sm, 11),
-            likely_options=((("launch_pdl", True),) * (sm >= 90) + (("prefetch", True),),),
+            likely_options=(
+                (("launch_pdl", True),) * (sm >= 90) + (("prefetch", True),) * (sm > 0),
+            ),
         )
 
     def canonical_arch(self, typed: str) -> str:

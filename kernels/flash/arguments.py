@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 from ..attention.arguments import DerivativeStrides, Tiles, named_tuple
 
 FlashPointers: Any = named_tuple(
-    "FlashPointers", (*DerivativeStrides._fields, "out", "lse", "d_lse", "row_terms", "seed")
+    "FlashPointers",
+    (*DerivativeStrides._fields, "out", "lse", "d_lse", "row_terms", "lse_rest", "seed"),
 )
 
 

@@ -16,6 +16,7 @@ from ..attention.arguments import (
     Part,
     row_copies,
 )
+from ..fallback.dropout import threshold
 from ..runtime.kernel import CAN_LEND_SCRATCH, Constant, Kernel, Pointer, Runtime
 from ..runtime.layout import element_layout
 from ..runtime.operands import Layouts, compiler_options, has_wide_strides, operands_of
@@ -105,7 +106,7 @@ class Flash:
             DerivativeStrides(**operands.strides),
             lowering.sizes_of(spec),
             terms,
-            FlashGrid(count, int(call.dropout_p * 2**31), 1 / (1 - float(call.dropout_p))),
+            FlashGrid(count, threshold(call.dropout_p), 1 / (1 - float(call.dropout_p))),
             variant,
         )
 

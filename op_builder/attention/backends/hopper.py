@@ -23,6 +23,8 @@ from .base import Stage
 
 T = TypeVar("T")
 
+NAME = "the Hopper kernel"
+
 _FEATURES = {
     "kv_lens", "kv_starts", "block_table", "cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q",
     "max_seqlen_k", "scale", "causal", "window", "align", "alibi_slopes", "softcap", "sinks",
@@ -125,7 +127,7 @@ def trying_first(reasons: list[str], plan: Callable[[list[str]], T]) -> T:
 
 def notes(reasons: list[str], device: Device) -> list[str]:
     is_worth_saying = reasons and capabilities(device).has_wgmma
-    return [f"the Hopper kernel {'; '.join(reasons)}"] if is_worth_saying else []
+    return [f"{NAME} {'; '.join(reasons)}"] if is_worth_saying else []
 
 
 def stage(
@@ -135,7 +137,7 @@ def stage(
         from accel.kernels.hopper.launch import Hopper
 
         launch = Hopper(call, spec, extras, device, part)
-        note = "the Hopper kernel" + ", which may split keys" * bool(launch.merge)
+        note = NAME + ", which may split keys" * bool(launch.merge)
         return Stage(launch.bind(), launch.config, None, launch.scratch_bytes, [note])
 
 
@@ -146,4 +148,4 @@ def derivative_stage(
         from accel.kernels.hopper.derivatives.launch import Derivative
 
         launch = Derivative(name, call, spec, extras, device)
-        return Stage(launch.bind(), launch.config, None, 0, ["the Hopper kernel"])
+        return Stage(launch.bind(), launch.config, None, 0, [NAME])
