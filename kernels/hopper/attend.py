@@ -16,10 +16,10 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from ..attention.arguments import Args
 from ..attention.scores import score_tile
 from ..attention.softmax import State, base2_step, base_e_max
+from ..common.gluon import accumulator_layout
 from ..common.memory import offset
 from .arguments import WARPGROUP_ROWS
 from .fetch import tile_start
-from .gluon import accumulator_layout
 from .results import open_outlet, store_piece
 from .rings import Ring, await_free, await_full, mark_free, mark_full, next_piece, slot_of, tile_at
 from .schedule import Piece

@@ -8,9 +8,9 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
 from ..attention.arguments import Args
+from ..common.gluon import Shared, row_layout, vector_layout
 from ..common.memory import token_offsets
 from .fetch import live_places, tile_start
-from .gluon import Shared, row_layout, vector_layout
 from .rings import Ring, await_free, await_full, mark_free, mark_full, next_piece, slot_of, tile_at
 from .schedule import Piece
 

@@ -6,8 +6,8 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from ..attention.addressing import SeqInfo
 from ..attention.arguments import Args
+from ..common.gluon import Shared, vector_layout
 from ..common.sync import await_grid, release_grid
-from .gluon import Shared, vector_layout
 from .rings import Ring, announce
 from .schedule import (
     NARROW_PROGRAMS,

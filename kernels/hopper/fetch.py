@@ -12,8 +12,16 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from ..attention.addressing import SeqInfo, page_of
 from ..attention.arguments import Args
 from ..attention.scores import visible_keys
+from ..common.gluon import (
+    Shared,
+    reinterpret,
+    row_layout,
+    strip_width,
+    swizzled,
+    tma_load,
+    vector_layout,
+)
 from ..common.memory import Place, offset
-from .gluon import Shared, reinterpret, row_layout, strip_width, swizzled, tma_load, vector_layout
 from .rings import Ring, as_boxes, await_free, expect_slot, mark_full, next_piece, slot_of, tile_at
 from .schedule import Piece
 

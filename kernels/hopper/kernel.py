@@ -9,12 +9,12 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ..attention.arguments import Args, Sizes, Strides, Terms
+from ..common.gluon import swizzled
 from .arguments import WARPGROUP_ROWS, HopperGrid, HopperPointers
 from .attend import Operands, attend
 from .convert import convert
 from .dispatch import dispatch
 from .fetch import fetch
-from .gluon import swizzled
 from .queries import copy_queries
 from .rings import Ring, new_barriers, new_board, new_ring
 

@@ -11,9 +11,9 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_a
 
 from ..attention.addressing import outer_of, owners, query_place, rows_from
 from ..attention.arguments import Args
+from ..common.gluon import Shared, copy_async, reinterpret, row_layout, swizzled, tma_load
 from ..common.memory import head_starts, offset
 from .arguments import WARPGROUP_ROWS
-from .gluon import Shared, copy_async, reinterpret, row_layout, swizzled, tma_load
 from .rings import Ring, as_boxes, await_free, expect_slot, mark_full, next_piece, slot_of, tile_at
 from .schedule import Piece
 

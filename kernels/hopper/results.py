@@ -9,8 +9,8 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from ..attention.addressing import lse_offsets, out_offsets, owners, rows_from, with_sinks
 from ..attention.arguments import Args
 from ..attention.softmax import State, normalise
+from ..common.gluon import Shared, tma_store
 from ..common.memory import offset
-from .gluon import Shared, tma_store
 from .queries import STRIP, corner_of, describe_rows, strips_of
 from .schedule import Piece
 

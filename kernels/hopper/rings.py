@@ -11,7 +11,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from ..attention.addressing import SeqInfo
-from .gluon import Shared, reinterpret, strip_width, swizzled, vector_layout
+from ..common.gluon import Shared, reinterpret, strip_width, swizzled, vector_layout
 from .schedule import Piece
 
 _SEQ_FIELDS = gl.constexpr(len(SeqInfo._fields))

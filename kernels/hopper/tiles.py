@@ -8,8 +8,8 @@ from triton.experimental.gluon import language as gl
 from ..attention.addressing import rows_from
 from ..attention.arguments import Args
 from ..attention.scores import tile_queries, visible_keys
+from ..common.gluon import accumulator_layout, quad_layout
 from .arguments import WARPGROUP_ROWS
-from .gluon import accumulator_layout, quad_layout
 from .schedule import Piece
 
 _ROWS = gl.constexpr(WARPGROUP_ROWS)

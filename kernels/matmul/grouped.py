@@ -29,9 +29,13 @@ def _rows_of(offsets: tl.tensor, expert: tl.tensor, rows: tl.tensor, C: tl.const
 
 
 @triton.jit
-def _find_tile(offsets: tl.tensor, tile: tl.tensor, rows: tl.tensor, C: tl.constexpr) -> Any:
-    """The expert of a tile of rows, the tile's first row, and the end of that expert's rows."""
-    each = tl.arange(0, C.block_e)
+def find_tile(
+    offsets: tl.tensor, tile: tl.tensor, rows: tl.tensor, each: tl.tensor, C: tl.constexpr
+) -> Any:
+    """The expert of a tile of rows, the tile's first row, and the end of that expert's rows.
+
+    `each` counts to `C.block_e`, in the caller's layout.
+    """
     starts, ends = _rows_of(offsets, each, rows, C)
     tiles = tl.cdiv(ends - starts, C.block_m)
     is_before = (tl.cumsum(tiles, 0) <= tile) & (each < C.experts)
@@ -49,7 +53,8 @@ def grouped_matmul(ptr: MatmulPointers, size: MatmulSizes, C: tl.constexpr) -> N
     if C.overlap_launch:
         await_grid()
 
-    expert, first, end = _find_tile(ptr.offsets, tile // n_tiles, size.m, C)
+    each = tl.arange(0, C.block_e)
+    expert, first, end = find_tile(ptr.offsets, tile // n_tiles, size.m, each, C)
     m = first + tl.arange(0, C.block_m)
     if first < end:
         if expert < C.experts:
@@ -70,7 +75,8 @@ def grouped_gradient(ptr: MatmulPointers, size: MatmulSizes, C: tl.constexpr) ->
     if C.overlap_launch:
         await_grid()
 
-    expert, first, end = _find_tile(ptr.offsets, tl.program_id(0) // k_tiles, size.m, C)
+    each = tl.arange(0, C.block_e)
+    expert, first, end = find_tile(ptr.offsets, tl.program_id(0) // k_tiles, size.m, each, C)
     m = first + tl.arange(0, C.block_m)
     if first < end:
         starts, width = row_starts(m, size.n, C.n_unit)

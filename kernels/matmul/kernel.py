@@ -49,6 +49,8 @@ class MatmulVariant:
     """Whether to compute w @ x.T, for GPUs that take only the first operand from registers."""
     scales_ahead: bool = False
     """Whether to load the weights' scales a step early, where the compiler would not."""
+    stages: int = 0
+    """For the Hopper kernel, the tiles in shared memory."""
     overlap_launch: bool = False
     fences: Fences | None = None
     experts: int = 0
@@ -123,6 +125,34 @@ def _finish(
 
 
 @triton.jit
+def finish_tile(
+    result: tl.tensor,
+    ptr: MatmulPointers,
+    size: MatmulSizes,
+    tile: tl.tensor,
+    split: tl.tensor,
+    m: tl.tensor,
+    n: tl.tensor,
+    w_start: tl.tensor,
+    C: tl.constexpr,
+) -> None:
+    """Stores out[m, n], of which `result` is one split's share."""
+    if size.splits == 1:
+        _finish(result, ptr, size, m, n, w_start, C)
+    else:
+        AREA: tl.constexpr = C.block_m * C.block_n
+        within = (m % C.block_m)[:, None] * C.block_n + (n % C.block_n)[None, :]
+        partials, live = ptr.partials + tile * size.splits * AREA + within, (m < size.m)[:, None]
+        tl.store(partials + split * AREA, result, live)
+        if arrives_last(ptr.arrivals + tile, size.splits, C):
+            # Sum in a fixed order, so the result does not depend on which split arrives last.
+            merged = tl.load(partials, live, other=0.0)
+            for other in tl.range(1, size.splits, loop_unroll_factor=4):
+                merged += tl.load(partials + other * AREA, live, other=0.0)
+            _finish(merged, ptr, size, m, n, w_start, C)
+
+
+@triton.jit
 def multiply_tile(
     ptr: MatmulPointers,
     size: MatmulSizes,
@@ -151,21 +181,7 @@ def multiply_tile(
     else:
         for step in range(split, steps, size.splits):
             acc = _add_product(acc, ptr, size, m, w_row, step * C.block_k, C)
-    result = acc.T if C.weights_first else acc
-
-    if size.splits == 1:
-        _finish(result, ptr, size, m, n, w_start, C)
-    else:
-        AREA: tl.constexpr = C.block_m * C.block_n
-        within = tl.arange(0, C.block_m)[:, None] * C.block_n + tl.arange(0, C.block_n)[None, :]
-        partials, live = ptr.partials + tile * size.splits * AREA + within, (m < size.m)[:, None]
-        tl.store(partials + split * AREA, result, live)
-        if arrives_last(ptr.arrivals + tile, size.splits, C):
-            # Sum in a fixed order, so the result does not depend on which split arrives last.
-            merged = tl.full([C.block_m, C.block_n], 0.0, tl.float32)
-            for other in tl.range(size.splits, loop_unroll_factor=4):
-                merged += tl.load(partials + other * AREA, live, other=0.0)
-            _finish(merged, ptr, size, m, n, w_start, C)
+    finish_tile(acc.T if C.weights_first else acc, ptr, size, tile, split, m, n, w_start, C)
 
 
 @triton.jit

@@ -10,14 +10,14 @@ from torch import Tensor
 
 from accel._calls.matmul import MatmulCall, MatmulSpec, matmul_tensors
 from accel._platform import env
-from accel._platform.device import Device
+from accel._platform.device import Device, capabilities
 from accel._quant.formats import E8M0, FORMATS, MX_BLOCK, MX_FORMATS, Encoding
 from accel._tuning.config import Config
 from ..common.sync import fences_of
 from ..quant import storage
 from ..quant.decoders import scaled_bf16_ptx
 from ..runtime import workspace
-from ..runtime.kernel import Constant, Kernel, Pointer, Runtime
+from ..runtime.kernel import TRITON_VERSION, Constant, Kernel, Pointer, Runtime
 from ..runtime.layout import Layout, packed
 from ..runtime.operands import compiler_options
 from ..runtime.sizes import cdiv, most_tiles, next_power_of_2
@@ -50,6 +50,16 @@ def _side(format: str, dtype: torch.dtype, device: Device, is_raw: bool) -> tupl
     return Side(stored.planes, name, stored), Pointer(torch.uint16, 16)
 
 
+def _takes_wgmma(spec: MatmulSpec, device: Device, config: Config) -> bool:
+    is_offered = capabilities(device).has_wgmma and TRITON_VERSION >= (3, 6)
+    operands = spec.w_format, spec.x_format, spec.dtype
+    # Each warp group has its own 64 rows, and a half tile's row holds 32 bytes of codes or more.
+    has_shape = config.num_warps >= 4 and config.block_n >= 16 * config.num_warps
+    has_shape &= config.block_k >= 128 and config.num_stages > 1
+    is_wanted = config.has("wgmma") and operands == ("mxfp4", None, torch.bfloat16)
+    return is_wanted and is_offered and has_shape
+
+
 class Matmul:
     """The kernel and grid for every matmul with this `spec`.
 
@@ -72,13 +82,15 @@ class Matmul:
             x, x_pointer = Side(1), Pointer(dtype, 16)
         else:
             x, x_pointer = _side(spec.x_format, dtype, device, is_raw)
+        on_hopper = not is_gradient and _takes_wgmma(spec, device, config)
         self._variant = MatmulVariant(
             x, w, _TRITON_DTYPES[dtype], config.block_m, config.block_n, config.block_k,
             n_unit=math.gcd(spec.n, _N_UNIT),
             k_unit=math.gcd(spec.k, _K_UNIT),
             dot_scaled=is_raw,
-            weights_first=config.has("weights_first") and not is_raw,
+            weights_first=(config.has("weights_first") or config.has("wgmma")) and not is_raw,
             scales_ahead=spec.experts > 0 and spec.k % _K_FOR_ALIGNED_SCALES != 0,
+            stages=config.num_stages * on_hopper,
             overlap_launch=config.has("launch_pdl"),
             fences=fences_of(device, config.num_warps),
             experts=spec.experts,
@@ -104,6 +116,8 @@ class Matmul:
             self._tiles, self.splits = m_tiles * cdiv(width, config.block_k), 1
         else:
             function, width = grouped_matmul if spec.experts else scaled_matmul, spec.n
+            if on_hopper:
+                from .hopper import hopper_matmul as function  # Gluon needs a recent Triton.
             self._tiles = m_tiles * cdiv(width, config.block_n)
             wanted = device.compute_units * config.programs_per_unit // max(self._tiles, 1)
             self.splits = max(1, min(wanted, cdiv(spec.k, config.block_k) // _FEWEST_STEPS))

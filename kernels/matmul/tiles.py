@@ -62,6 +62,12 @@ def _for_each_word(scales: tl.tensor, WORDS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def scale_pairs(byte: tl.tensor) -> tl.tensor:
+    """Each scale as a bf16, in both halves of a uint32. Byte 0 is a bf16 subnormal."""
+    return tl.maximum(byte.to(tl.uint32) * 0x800080, 0x400040)
+
+
+@triton.jit
 def load_dequantized(
     data: tl.tensor,
     scales: tl.tensor,
@@ -79,8 +85,7 @@ def load_dequantized(
         byte = load_columns(scales, row, first, size_k, _BLOCK, C)
     byte = byte.to(tl.uint32)
     if S.ptx is not None:
-        # Put the scale, as a bf16, in both halves of a uint32. Byte 0 is a bf16 subnormal.
-        scale = _for_each_word(tl.maximum(byte * 0x800080, 0x400040), _BLOCK // S.per_word)
+        scale = _for_each_word(scale_pairs(byte), _BLOCK // S.per_word)
         pairs = tl.inline_asm_elementwise(
             S.ptx, "=r,=r,=r,=r,r,r,r,r,r", [words, scale], tl.uint32, is_pure=True, pack=4
         )

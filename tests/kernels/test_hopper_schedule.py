@@ -11,8 +11,9 @@ from hypothesis import strategies as st
 from accel._calls.attention import AttentionCall
 from accel._calls.validate import validate
 from accel._platform.device import TARGETS
+from accel.op_builder.attention.backends import flash
 from tests.support import oracle
-from tests.support.harness import DEVICE, NAN, assert_lse_matches, assert_matches
+from tests.support.harness import DEVICE, NAN, assert_lse_matches, assert_matches, qkv
 from tests.support.steps import step, without_nan
 
 triton = pytest.importorskip("triton", "3.6")
@@ -167,3 +168,17 @@ def test_each_slot_of_q_stays_with_one_consumer(out_dtype):
         q, k, v, options = step([(1, 1)], dims=dims)
         call = AttentionCall(q, k, v, out_dtype=out_dtype, **options)
         assert launch.Hopper(call, validate(call), {}, CARD).variant.q_stages in (2, 4)
+
+
+@pytest.mark.parametrize(("dim", "says"), [(128, "instead"), (256, "up to 128")])
+def test_a_plan_under_jvp_says_which_kernel_serves(monkeypatch, dim, says):
+    monkeypatch.setattr("accel._platform.env.interpreting", lambda: False)
+    tensors, notes = qkv(1, 512, 512, 8, 8, dim, dtype=torch.float16), []
+
+    def plan(*duals):
+        call = AttentionCall(*duals)
+        notes.extend(flash.plan(call, validate(call), CARD).notes)
+        return duals[0]
+
+    torch.func.jvp(plan, tensors, tensors)
+    assert any(note.startswith("the Hopper kernel") and says in note for note in notes), notes

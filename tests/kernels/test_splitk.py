@@ -99,7 +99,7 @@ def test_programs_get_equal_shares_and_skip_what_they_cannot_see(triton, monkeyp
     tile = accel.explain(*tensors, **options, backend="triton").tiles.block_n
     tiles = sum(-(-min(n, window[0] + 1 if window else n) // tile) for n in lens)
     assert sum(dots.values()) == 2 * tiles
-    assert len(dots) >= 6
+    assert len(dots) == 4  # The interpreter stands for a card with four compute units.
     assert max(dots.values()) / 2 <= (tiles + len(lens)) / len(dots) + 1
 
 

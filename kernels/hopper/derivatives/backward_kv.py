@@ -24,11 +24,11 @@ from ...attention.addressing import first_row_terms, outer_of
 from ...attention.arguments import Args, DerivativeStrides, Sizes, Terms
 from ...attention.scores import queries_that_see
 from ...attention.softmax import weights_from_lse
+from ...common.gluon import Shared, accumulator_layout, vector_layout
 from ...common.memory import Place
 from ..arguments import HopperGrid
 from ..dispatch import dispatch
 from ..fetch import copy_live_tile, copy_tile, describe_runs
-from ..gluon import Shared, accumulator_layout, vector_layout
 from ..rings import (
     Ring,
     await_free,

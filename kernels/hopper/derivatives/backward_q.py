@@ -21,11 +21,11 @@ from ...attention.addressing import (
 )
 from ...attention.arguments import Args, DerivativeStrides, Sizes, Terms
 from ...attention.softmax import lse_for_weights, weights_from_lse
+from ...common.gluon import Shared, load_layout
 from ...common.memory import head_starts
 from ..arguments import HopperGrid
 from ..dispatch import dispatch
 from ..fetch import describe_cache, fetch, stream_keys, tile_start
-from ..gluon import Shared, load_layout
 from ..queries import copy_rows
 from ..rings import (
     Ring,

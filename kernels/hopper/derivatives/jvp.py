@@ -13,10 +13,10 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warp
 from ...attention.addressing import lse_offsets, query_place, rows_from, with_sinks
 from ...attention.arguments import Args, DerivativeStrides, Sizes, Terms
 from ...attention.softmax import State, base2_step, base_e_max, normalise
+from ...common.gluon import Shared, quad_layout
 from ..arguments import HopperGrid
 from ..dispatch import dispatch
 from ..fetch import describe_cache, stream_keys, tile_start
-from ..gluon import Shared, quad_layout
 from ..queries import copy_rows
 from ..results import store_piece
 from ..rings import (

@@ -8,9 +8,9 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
 
 from ...attention.arguments import DerivativeStrides, named_tuple
+from ...common.gluon import Shared, accumulator_layout
 from ...common.memory import Place, token_offsets
 from ..arguments import WARPGROUP_ROWS, HopperVariant
-from ..gluon import Shared, accumulator_layout
 from ..results import store_rows
 
 ROWS = gl.constexpr(WARPGROUP_ROWS)

@@ -50,6 +50,7 @@ def _is_readable(encoding: Encoding | None) -> bool:
 
 
 def _fits_tma(x: Tensor) -> bool:
+    x = torch.func.debug_unwrap(x)  # Under `torch.func.jvp`, only the inner tensor has an address.
     return is_aligned_to(x, 16) and x.shape[-1] * x.element_size() % 16 == 0
 
 
@@ -58,13 +59,14 @@ def why_not(call: AttentionCall, spec: AttentionSpec, device: Device) -> list[st
         return ["needs a Hopper GPU"]
     q, k, v = (data_of(x) for x in (call.q, call.k, call.v))
     encodings = spec.k_encoding, spec.v_encoding
-    shares_v = k.stride() == v.stride() and starts_with(call.k, call.v) and not any(encodings)
+    shares_v = is_latent(spec) and k.stride() == v.stride() and starts_with(call.k, call.v)
     rows = spec.queries * spec.q_heads * (1 if spec.packed_q else spec.batch)
     needs = {
         "Triton 3.6 or newer": triton_support.version() >= _OLDEST_TRITON,
         "fp16 or bf16 queries": spec.dtype.itemsize == 2,
         f"head sizes up to {_MOST_HEAD_DIM}, or MLA's plain 576 with V its first 512": (
-            max(spec.head_dim, spec.value_dim) <= _MOST_HEAD_DIM or (is_latent(spec) and shares_v)
+            max(spec.head_dim, spec.value_dim) <= _MOST_HEAD_DIM
+            or (shares_v and not any(encodings))
         ),
         "K and V both plain, or both fp8 or int8 with no shift": (
             all(map(_is_readable, encodings)) and all(encodings) == any(encodings)

@@ -1,4 +1,4 @@
-"""Gluon's names, which move between Triton releases, and the layouts that the kernel uses."""
+"""Gluon's names, which move between Triton releases, and the layouts that the kernels use."""
 
 from typing import Any, TypeAlias
 
@@ -14,6 +14,7 @@ def _either(owner: Any, new: str, old: str) -> Any:
 tma_load = _either(tma, "async_load", "async_copy_global_to_shared")
 tma_store = _either(tma, "async_store", "async_copy_shared_to_global")
 copy_async = _either(async_copy, "async_load", "async_copy_global_to_shared")
+barrier = _either(gl, "barrier", "thread_barrier")
 reinterpret = _either(gl.shared_memory_descriptor, "reinterpret", "_reinterpret")
 Shared: TypeAlias = gl.shared_memory_descriptor
 
@@ -31,8 +32,8 @@ def strip_width(width: int, dtype: Any) -> int:
 
 
 @gluon.constexpr_function
-def accumulator_layout(width: int) -> Any:
-    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, width, 16])
+def accumulator_layout(width: int, warps: int = 4) -> Any:
+    return gl.NVMMADistributedLayout([3, 0], [warps, 1], [16, width, 16])
 
 
 @gluon.constexpr_function
