@@ -57,6 +57,11 @@ class MatmulSpec:
         return *self.rows, self.n
 
     @property
+    def busy_rows(self) -> int:
+        """The rows to leave room for in a tile, as each further tile decodes the weights again."""
+        return min(self.m, 2 * self.rows_per_expert)
+
+    @property
     def rows_per_expert(self) -> int:
         """The mean number of rows that share their weights, rounded up."""
         return -(-self.m // max(self.experts, 1))

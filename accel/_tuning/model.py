@@ -18,7 +18,7 @@ from .table import Row
 
 _LATENCY_NS = 1800  # Of a load while memory is saturated. Times the bandwidth: bytes in flight.
 _TILE_BYTES = 32 << 10  # Enough of K and V to hide a tile's barriers and reductions.
-_WARP_TILE_BYTES = 4 << 10  # The same for a single warp, which has no barriers.
+_WARP_TILE_BYTES = 8 << 10  # The same for a single warp, which has no barriers.
 _BUSY_THREADS = 256  # Enough to keep a compute unit's schedulers issuing instructions.
 _MOST_CONFIGS = 7  # Each that is tried costs a first call one compile.
 _WIDEST = 512  # MLA's V is the first 512 of K's 576 elements.
@@ -29,7 +29,7 @@ def estimate(device: Device, op: str, key: TuningKey) -> Row:
     if op == "splitk_attn":
         configs = _splitk(device, key)
     elif op == "scaled_matmul":
-        configs = _matmul(device, fields["activations"] == "scaled", fields["rows"])
+        configs = _matmul(device, fields)
     else:
         configs = _flash(device, _FLASH_TENSORS[op], fields)
     likely = capabilities(device).likely_options[0]
@@ -79,7 +79,7 @@ def _splitk(device: Device, key: TuningKey) -> Iterator[Config]:
     if not arch.has_async_copy:  # A tile waits in registers, and is decoded there.
         keys = max(threads * registers, _TILE_BYTES) // (8 * width * max(bits // 16, 1))
     elif is_quantised and rows == MIN_TILE and rows * width <= lanes * registers // 4:
-        threads, keys = lanes, max(2 * MIN_TILE, _WARP_TILE_BYTES // key_bytes(key))
+        threads, keys = lanes, _WARP_TILE_BYTES // key_bytes(key)
     else:
         keys = max(_TILE_BYTES // key_bytes(key), 8 * threads // lanes)  # 8 keys for each warp.
     ahead = 2 * arch.has_async_copy
@@ -197,9 +197,12 @@ def _flash(device: Device, tiles: _Tensors, fields: dict[str, Any]) -> Iterator[
             return
 
 
-def _matmul(device: Device, is_x_scaled: bool, rows: int) -> Iterator[Config]:
+def _matmul(device: Device, fields: dict[str, Any]) -> Iterator[Config]:
     """Decoding the weights limits a matmul, so each thread decodes as many as it can hold."""
     arch, registers = capabilities(device), _registers(device)
+    is_x_scaled, rows = fields["activations"] == "scaled", fields["rows"]
+    if arch.has_wgmma and not is_x_scaled and fields["weights"] == "4-bit" and 64 < rows <= 256:
+        yield Config(rows, 128, 8, 3, 1, (("wgmma", True),), 128)
     is_native = is_x_scaled and arch.scaled_mma is not None
     options: Options = (("dot_scaled", True),) * is_native
     most_rows = 128 if arch.has_async_copy or is_native else 64

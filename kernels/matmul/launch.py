@@ -30,6 +30,7 @@ _SIZE_TYPES = MatmulSizes("i32", "i32", "i32", "i32")
 _BYTES = Pointer(torch.uint8, 16)
 _K_UNIT, _N_UNIT = 512, 16  # Larger divisors of K and N would not improve alignment.
 _K_FOR_ALIGNED_SCALES = 4 * MX_BLOCK  # Triton pipelines only loads of four aligned bytes or more.
+_MMA_ROWS = 8  # The narrow side of a matrix instruction.
 _FEWEST_STEPS = 4  # K steps per split: enough to fill the pipeline.
 _ROWS_AT_ONCE, _COLUMNS_AT_ONCE = 8, 512  # The tile of `dequantize_rows`.
 
@@ -50,14 +51,16 @@ def _side(format: str, dtype: torch.dtype, device: Device, is_raw: bool) -> tupl
     return Side(stored.planes, name, stored), Pointer(torch.uint16, 16)
 
 
-def _takes_wgmma(spec: MatmulSpec, device: Device, config: Config) -> bool:
-    is_offered = capabilities(device).has_wgmma and TRITON_VERSION >= (3, 6)
-    operands = spec.w_format, spec.x_format, spec.dtype
-    # Each warp group has its own 64 rows, and a half tile's row holds 32 bytes of codes or more.
-    has_shape = config.num_warps >= 4 and config.block_n >= 16 * config.num_warps
-    has_shape &= config.block_k >= 128 and config.num_stages > 1
-    is_wanted = config.has("wgmma") and operands == ("mxfp4", None, torch.bfloat16)
-    return is_wanted and is_offered and has_shape
+def _gluon_loop(x: Side, w: Side, device: Device, config: Config) -> str | None:
+    """The instruction of the Gluon loop that `config` asks for, if that loop can serve."""
+    # Each warp has its own 16 rows of the weights, and each quad of threads four blocks or more.
+    has_shape = config.block_n >= 16 * config.num_warps and config.block_k >= 4 * MX_BLOCK
+    if TRITON_VERSION < (3, 6) or w.ptx is None or x.format is not None or not has_shape:
+        return None
+    has_pipeline = config.num_warps >= 4 and config.num_stages > 1
+    if config.has("wgmma") and capabilities(device).has_wgmma and has_pipeline:
+        return "wgmma"
+    return "mma" if config.has("mma") else None
 
 
 class Matmul:
@@ -82,15 +85,19 @@ class Matmul:
             x, x_pointer = Side(1), Pointer(dtype, 16)
         else:
             x, x_pointer = _side(spec.x_format, dtype, device, is_raw)
-        on_hopper = not is_gradient and _takes_wgmma(spec, device, config)
+        instruction = None if is_gradient else _gluon_loop(x, w, device, config)
+        block_m = (
+            _MMA_ROWS if instruction == "mma" and spec.busy_rows <= _MMA_ROWS else config.block_m
+        )
         self._variant = MatmulVariant(
-            x, w, _TRITON_DTYPES[dtype], config.block_m, config.block_n, config.block_k,
+            x, w, _TRITON_DTYPES[dtype], block_m, config.block_n, config.block_k,
             n_unit=math.gcd(spec.n, _N_UNIT),
             k_unit=math.gcd(spec.k, _K_UNIT),
             dot_scaled=is_raw,
             weights_first=(config.has("weights_first") or config.has("wgmma")) and not is_raw,
             scales_ahead=spec.experts > 0 and spec.k % _K_FOR_ALIGNED_SCALES != 0,
-            stages=config.num_stages * on_hopper,
+            instruction=instruction,
+            stages=config.num_stages * (instruction == "wgmma"),
             overlap_launch=config.has("launch_pdl"),
             fences=fences_of(device, config.num_warps),
             experts=spec.experts,
@@ -110,14 +117,14 @@ class Matmul:
         signature = pointers, _SIZE_TYPES, Constant(self._variant)
         options = compiler_options(config, device, awaits_grid=self._variant.overlap_launch)
         # The rows after the last expert's are one more group, and without experts the only one.
-        m_tiles = most_tiles(spec.m, spec.experts + 1, config.block_m)
+        m_tiles = most_tiles(spec.m, spec.experts + 1, block_m)
         if is_gradient:
             function, width = grouped_gradient, spec.k
             self._tiles, self.splits = m_tiles * cdiv(width, config.block_k), 1
         else:
             function, width = grouped_matmul if spec.experts else scaled_matmul, spec.n
-            if on_hopper:
-                from .hopper import hopper_matmul as function  # Gluon needs a recent Triton.
+            if instruction:
+                from .gluon.kernel import gluon_matmul as function  # Gluon needs a recent Triton.
             self._tiles = m_tiles * cdiv(width, config.block_n)
             wanted = device.compute_units * config.programs_per_unit // max(self._tiles, 1)
             self.splits = max(1, min(wanted, cdiv(spec.k, config.block_k) // _FEWEST_STEPS))
@@ -130,7 +137,7 @@ class Matmul:
         launch = self.kernel.bind(device, programs, sizes, self._variant)
         new_out = runtime.allocator(self._out_shape, spec.out_dtype)
         counters = self._tiles * (self.splits > 1)
-        floats = counters * self.splits * self.config.block_m * self.config.block_n
+        floats = counters * self.splits * self._variant.block_m * self._variant.block_n
 
         def run(call: MatmulCall) -> Tensor:
             tensors = [t if t is None else packed(t) for t in matmul_tensors(call)]

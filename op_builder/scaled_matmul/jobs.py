@@ -19,7 +19,9 @@ from ..common.hooks import Job
 from . import plan
 from .plan import OP, tuning_key
 
-_SIZE = 8192
+_SIZE, _BF16 = 8192, torch.bfloat16
+# gpt-oss-20b's first product, for one token.
+_EXPERTS = MatmulSpec((4,), 5760, 2880, "mxfp4", None, _BF16, _BF16, _BF16, 32, torch.int32)
 
 
 def usual(rows: int, format: str, is_x_scaled: bool = False) -> MatmulSpec:
@@ -72,16 +74,31 @@ def _decoder_job(format: str, k: int = _SIZE, dtype: torch.dtype = torch.bfloat1
 
 
 def _grouped_jobs() -> list[Job]:
-    """gpt-oss-20b's first product at a decode step and in training, and the remaining branches."""
-    bf16, fp32 = torch.bfloat16, torch.float32
-    step = MatmulSpec((4,), 5760, 2880, "mxfp4", None, bf16, bf16, bf16, 32, torch.int32)
-    batch = replace(step, rows=(16384,))
+    """Experts at a decode step and in training, and the remaining branches."""
+    batch, fp32 = replace(_EXPERTS, rows=(16384,)), torch.float32
     odd = MatmulSpec((5,), 77, 96, "mxfp8", None, fp32, fp32, None, 3, torch.int64)
     gradients = [
         Job(f"the gradient of {label(spec)}", partial(_compile, spec, None, is_gradient=True))
         for spec in (batch, odd)
     ]
-    return [*map(matmul_job, (step, batch, odd)), *gradients]
+    return [*map(matmul_job, (_EXPERTS, batch, odd)), *gradients]
+
+
+def _gluon_jobs() -> list[Job]:
+    """Each loop of the Gluon kernel, dense and grouped, whether or not a row asks for it."""
+    specs = usual(16, "mxfp4"), _EXPERTS
+    return [
+        Job(
+            f"{label(spec)}, by {flag}",
+            partial(_compile, spec, Config(16, 64, 4, 3, 1, ((flag, True),), 256)),
+            _suits=_has_ptx,
+        )
+        for spec, flag in itertools.product(specs, ("mma", "wgmma"))
+    ]
+
+
+def _has_ptx(device: Device) -> bool:
+    return capabilities(device).has_ptx
 
 
 def for_models(models: object) -> list[Job]:
@@ -99,4 +116,4 @@ def for_coverage() -> list[Job]:
         for spec in specs
     ]
     decoders = *map(_decoder_job, MX_FORMATS), _decoder_job("mxfp4", 2880, torch.float32)
-    return [*jobs, *map(matmul_job, branches), *decoders, *_grouped_jobs()]
+    return [*jobs, *map(matmul_job, branches), *decoders, *_grouped_jobs(), *_gluon_jobs()]

@@ -65,9 +65,7 @@ def find_plan(call: MatmulCall) -> MatmulPlan:
 
 
 def tuning_key(spec: MatmulSpec) -> TuningKey:
-    rows = spec.m
-    if spec.experts:  # Each tile decodes the weights again, so leave room for a busy expert's rows.
-        rows = min(rows, 2 * spec.rows_per_expert, _GROUPED_ROWS)
+    rows = min(spec.busy_rows, _GROUPED_ROWS) if spec.experts else spec.m
     return (
         ("weights", f"{FORMATS[MX_FORMATS[spec.w_format]].bits}-bit"),
         ("activations", "16-bit" if spec.x_format is None else "scaled"),

@@ -28,16 +28,9 @@ _FEW_ROWS = [
     (32, 256, 2, 3), (32, 512, 4, 3), (64, 256, 2, 3), (128, 128, 4, 4),
 ]  # fmt: skip
 _MANY_ROWS = [(128, 128, 8, 3), (128, 256, 8, 3), (128, 128, 4, 3), (64, 128, 4, 3), (64, 64, 4, 3)]
-# (block_n, block_k, stages). Each warp group takes 64 rows of the weights.
-_WGMMA = [
-    (64, 256, 3),
-    (64, 256, 4),
-    (64, 512, 3),
-    (128, 256, 4),
-    (64, 128, 4),
-    (128, 128, 3),
-    (128, 128, 5),
-]
+# The same for the Gluon loops, which take MXFP4 weights and plain rows.
+_MMA = [(128, 256, 4, 1), (64, 256, 4, 1), (64, 256, 2, 1), (128, 128, 4, 1), (128, 128, 2, 1)]
+_WGMMA = [(128, 128, 8, 3), (128, 256, 8, 4), (64, 128, 4, 4), (128, 128, 4, 2)]
 _MOST_SCALED_ROWS = 128  # Decoding x takes registers too.
 
 
@@ -53,9 +46,14 @@ def candidates(device: Device, key: TuningKey) -> list[Config]:
         for way in ways
         for block_n, block_k, warps, stages in (_FEW_ROWS if rows <= 32 else _MANY_ROWS)
     ]
-    if capabilities(device).has_wgmma and not is_scaled and fields["weights"] == "4-bit":
-        options = *own, ("wgmma", True)
-        found += [Config(block_m, n, n // 16, stages, 1, options, k) for n, k, stages in _WGMMA]
+    if not is_scaled and fields["weights"] == "4-bit":
+        arch = capabilities(device)
+        loops = {"mma": _MMA * (arch.has_ptx and rows <= 64), "wgmma": _WGMMA * arch.has_wgmma}
+        found += [
+            Config(block_m, block_n, warps, stages, 1, (*own, (flag, True)), block_k)
+            for flag, settings in loops.items()
+            for block_n, block_k, warps, stages in settings
+        ]
     # With "dequantize", the tiles serve only calls of mixed dtypes, so any safe tiles will do.
     decoding = Config(64, 64, 4, 2, 1, (*own, ("dequantize", True)), 64)
     return list(dict.fromkeys([*found, decoding]))

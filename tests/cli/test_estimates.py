@@ -1,6 +1,8 @@
 """The model that estimates rows, and how an estimate is fitted to the compiler's output."""
 
+import collections
 import itertools
+import statistics
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -52,18 +54,22 @@ def test_every_estimate_could_be_saved_as_a_row(card, tmp_path):
     assert len(table.read(tmp_path / "rows.json", card.vendor, "")) == len(rows)
 
 
-def test_the_model_finds_what_the_h100s_tuning_did():
+def test_the_model_finds_the_tiles_that_tuning_did_on_the_h100_or_the_h200():
     def tile(config):
-        return config.block_m, config.block_n, config.num_warps
+        flags = {flag for flag in ("cudnn", "dequantize", "wgmma") if config.has(flag)}
+        return config.block_m, config.block_n, config.num_warps, flags
 
-    rows = table.read(SHIPPED / "sm90-nvidia-h100-80gb-hbm3.json", "cuda", "")
-    pairs = [(row, model.estimate(H100, row.op, row.key).config) for row in rows]
-    for row, estimate in pairs:
-        assert estimate.has("dequantize") == row.config.has("dequantize")
-        assert estimate.has("cudnn") == row.config.has("cudnn")
-        assert tile(estimate) == tile(row.config) or not row.op.startswith("flash")
-    same = [tile(x) == tile(row.config) for row, x in pairs if row.op == splitk.OP]
-    assert sum(same) >= 0.8 * len(same)
+    found = collections.defaultdict(list)
+    for path in SHIPPED.glob("sm90-*.json"):
+        for row in table.read(path, "cuda", ""):
+            found[row.op, row.key].append(tile(row.config))
+    is_same = collections.defaultdict(list)
+    for (op, key), tiles in found.items():
+        estimate = tile(model.estimate(H100, op, key).config)
+        assert estimate[-1] == tiles[0][-1]
+        is_same[op].append(estimate in tiles)
+    assert all(all(same) for op, same in is_same.items() if op.startswith("flash"))
+    assert statistics.mean(is_same[splitk.OP]) >= 0.8
 
 
 def test_more_bandwidth_keeps_more_bytes_in_flight():

@@ -33,7 +33,8 @@ def bench(tmp_path, monkeypatch):
     bind = splitk_tune.SplitKTuner._bind
 
     def watched_bind(self, call, config, device):
-        state.config, run = config, bind(self, call, config, device)
+        # The options of the row in use need PTX, which the interpreter cannot run.
+        state.config, run = config, bind(self, call, replace(config, options=()), device)
         is_wrong = replace(config, programs_per_unit=2) == state.wrong
         is_wrong &= call.kv_lens.max().item() >= state.wrong_from
         return (lambda p: (run(p)[0] * 1.1, None)) if is_wrong else run

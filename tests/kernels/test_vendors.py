@@ -43,6 +43,6 @@ def test_a_rows_grf_mode_suits_any_triton(triton, spelt):
 
 @pytest.mark.parametrize("card", ["NVIDIA H200", "NVIDIA GH200 480GB", ""])
 def test_a_card_takes_its_architectures_measured_rows_before_an_estimate(card):
-    key = ("cache", "4-bit"), ("head_dim", 128), ("rows", 16), ("paged", False)
+    key = ("cache", "4-bit"), ("head_dim", 256), ("rows", 16), ("paged", False)
     row = shipped_row(replace(TARGETS["sm90"], name=card), "splitk_attn", key)
     assert "H100" in row.measured[0]

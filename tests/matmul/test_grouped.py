@@ -16,24 +16,13 @@ from accel.kernels.runtime.sizes import cdiv, most_tiles
 from accel.op_builder.common import triton_support
 from accel.op_builder.scaled_matmul import plan as matmul_plan
 from tests.support.harness import DEVICE, KERNELS, NAN, Harness, assert_matches, ints, randn
-from tests.support.weights import mx_weights
+from tests.support.weights import exact_grouped, mx_weights
 
 pytestmark = pytest.mark.filterwarnings("ignore::accel.FallbackWarning")
 
 backends = pytest.mark.parametrize("backend", [*KERNELS, "reference"])
 # "tiled" is the fall-back as it runs on a GPU, without reading the offsets on the host.
 ways = pytest.mark.parametrize("way", [*KERNELS, "reference", "tiled"])
-
-
-def exact(x, w, offsets, bias=None):
-    """In fp64, and differentiable."""
-    ends, x = offsets.tolist(), x.double()
-    parts = [
-        x[start:end] @ w[e].dequantize(torch.float64).T + (0 if bias is None else bias[e].double())
-        for e, (start, end) in enumerate(itertools.pairwise([0, *ends]))
-        if start < end
-    ]
-    return torch.cat([*parts, x[ends[-1] :, :0] @ x.new_zeros(0, w.shape[1])])
 
 
 def unchecked_plan(way, x, w, offsets, bias=None):
@@ -67,7 +56,7 @@ def test_random_groups(way, sizes, spare, shape, format, precision):
 
     plan, call = unchecked_plan(way, x, w, offsets, bias)
     out, d_x = plan.forward(call), plan.gradient_of_x(d_out, call)
-    expected = exact(leaf := x.double().requires_grad_(), w, offsets, bias)
+    expected = exact_grouped(leaf := x.double().requires_grad_(), w, offsets, bias)
     assert out.dtype == d_x.dtype == dtype
     assert_matches(out, expected.detach())
     assert_matches(d_x, torch.autograd.grad(expected, leaf, d_out.double())[0])
@@ -91,7 +80,7 @@ def test_triton_splits_sum_to_the_same_bits_every_time(triton, weights_first):
     first, second = (launch.bind(DEVICE)(call) for _ in range(2))
     assert launch.splits == 2
     assert torch.equal(first, second)
-    assert_matches(first, exact(x, w, offsets, bias))
+    assert_matches(first, exact_grouped(x, w, offsets, bias))
 
 
 @backends
@@ -106,7 +95,10 @@ def test_gradients_of_x_and_the_bias(backend, compiled):
     if compiled:
         product = torch.compile(product, backend="aot_eager", fullgraph=True, dynamic=True)
     for offsets in (ints([2, 2, 6]), ints([0, 9, 7, 9, 7, 9])[::2]):
-        found, expected = product(*leaves, offsets), 2 * exact(leaves[0], w, offsets, leaves[1])
+        found, expected = (
+            product(*leaves, offsets),
+            2 * exact_grouped(leaves[0], w, offsets, leaves[1]),
+        )
         assert_matches(found.detach(), expected.detach())
         gradients = [torch.autograd.grad(out, leaves, d_out.to(out)) for out in (found, expected)]
         for a, b in zip(*gradients, strict=True):
@@ -117,7 +109,10 @@ def test_gradients_of_x_and_the_bias(backend, compiled):
 def test_a_second_derivative_and_batched_gradients(backend):
     x, w, offsets = randn(4, 32).requires_grad_(), mx_weights(2, 8, 32), ints([1, 3])
     found, d_outs = [], randn(2, 4, 8)
-    for out in (accel.grouped_matmul(x, w, offsets, backend=backend), exact(x, w, offsets).float()):
+    for out in (
+        accel.grouped_matmul(x, w, offsets, backend=backend),
+        exact_grouped(x, w, offsets).float(),
+    ):
         (batched,) = torch.autograd.grad(out, x, d_outs, retain_graph=True, is_grads_batched=True)
         (first,) = torch.autograd.grad(out.square().sum(), x, create_graph=True)
         found.append([batched, *torch.autograd.grad(first.square().sum(), x)])
@@ -134,9 +129,9 @@ def test_transforms_and_autocast():
     def jvp(x):
         return torch.func.jvp(product, (x,), (tangent,))[1]
 
-    assert_matches(jvp(x), exact(tangent, w, offsets))
-    assert_matches(torch.compile(jvp, backend="aot_eager")(x), exact(tangent, w, offsets))
-    expected = torch.stack([exact(each, w, offsets) for each in (x, tangent)])
+    assert_matches(jvp(x), exact_grouped(tangent, w, offsets))
+    assert_matches(torch.compile(jvp, backend="aot_eager")(x), exact_grouped(tangent, w, offsets))
+    expected = torch.stack([exact_grouped(each, w, offsets) for each in (x, tangent)])
     assert_matches(torch.vmap(product)(torch.stack([x, tangent])), expected)
     with torch.autocast(DEVICE.type, torch.bfloat16):
         assert product(x).dtype == torch.bfloat16
@@ -154,7 +149,10 @@ def test_the_custom_op_passes_opcheck():
 def test_gpt_oss_shapes_with_each_row_of_the_table(rows):
     x, w = randn(rows, 2880, dtype=torch.bfloat16).requires_grad_(), mx_weights(32, 320, 2880)
     offsets = torch.randint(32, (rows,)).bincount(minlength=32).cumsum(0).to(DEVICE)
-    out, expected = accel.grouped_matmul(x, w, offsets, backend="triton"), exact(x, w, offsets)
+    out, expected = (
+        accel.grouped_matmul(x, w, offsets, backend="triton"),
+        exact_grouped(x, w, offsets),
+    )
     assert_matches(out.detach(), expected.detach())
     d_out = torch.randn_like(out)
     assert_matches(*(torch.autograd.grad(y, x, d_out.to(y))[0] for y in (out, expected)))
@@ -171,7 +169,7 @@ def test_a_captured_product_follows_new_offsets(backend):
     for ends in ([0, 6, 6], [1, 1, 3]):
         offsets.copy_(ints(ends))
         graph.replay()
-        assert_matches(out, exact(x, w, offsets))
+        assert_matches(out, exact_grouped(x, w, offsets))
 
 
 BAD_OFFSETS = [[3, 2, 5], [-1, 2, 5], [1, 2, 6], [1, 2**40, -(2**40)]]

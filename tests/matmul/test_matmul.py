@@ -15,7 +15,7 @@ from accel.kernels.fallback import matmul as torch_matmul
 from accel.op_builder.common import triton_support
 from accel.op_builder.scaled_matmul import plan as matmul_plan
 from tests.support.harness import DEVICE, KERNELS, NAN, Harness, assert_matches, randn
-from tests.support.weights import mx_weights
+from tests.support.weights import exact_product, mx_weights
 
 pytestmark = pytest.mark.filterwarnings("ignore::accel.FallbackWarning")
 
@@ -25,11 +25,6 @@ backends = pytest.mark.parametrize("backend", [*KERNELS, "reference"])
 
 def weights(n, k, format="mxfp4"):
     return mx_weights(n, k, format=format)
-
-
-def exact(x, w, bias=None):
-    x = x.double() if isinstance(x, torch.Tensor) else x.dequantize(torch.float64)
-    return x @ w.dequantize(torch.float64).T + (0 if bias is None else bias.double())
 
 
 @backends
@@ -46,7 +41,7 @@ def test_random_products(backend, number):
         x, out_dtype = accel.quantize_mx(x, rng.choice(FORMATS), backend="reference"), dtype
     out = accel.scaled_matmul(x, w, bias, out_dtype=out_dtype, backend=backend)
     assert (out.shape, out.dtype) == ((*rows, n), out_dtype or dtype)
-    assert_matches(out, exact(x, w, bias))
+    assert_matches(out, exact_product(x, w, bias))
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -62,7 +57,7 @@ def test_triton_splits_sum_to_the_same_bits_every_time(triton, format, weights_f
     first, second = (launch.bind(DEVICE)(call) for _ in range(2))
     assert launch.splits == 3
     assert torch.equal(first, second)
-    assert_matches(first, exact(x, w))
+    assert_matches(first, exact_product(x, w))
 
 
 @pytest.mark.gpu
@@ -71,7 +66,7 @@ def test_dot_scaled_gives_the_same_product(formats):
     x, w = weights(5, 1056, formats[0]), weights(70, 1056, formats[1])
     call, config = as_matmul_call(x, w), Config(16, 64, 4, 2, 2, (("dot_scaled", True),), 128)
     plan = matmul_plan.kernel_plan(validate_matmul(call), describe(DEVICE), [config], DEVICE)
-    assert_matches(plan.forward(call), exact(x, w))
+    assert_matches(plan.forward(call), exact_product(x, w))
 
 
 @pytest.mark.gpu
@@ -80,7 +75,7 @@ def test_dot_scaled_gives_the_same_product(formats):
 def test_each_row_of_the_table_at_full_size(format, rows):
     x, w = randn(rows, 4096, dtype=torch.bfloat16), weights(4096, 4096, format)
     for factor in (x, accel.quantize_mx(x, format)):
-        assert_matches(accel.scaled_matmul(factor, w, backend="triton"), exact(factor, w))
+        assert_matches(accel.scaled_matmul(factor, w, backend="triton"), exact_product(factor, w))
 
 
 @pytest.mark.graphs
@@ -92,7 +87,7 @@ def test_a_captured_product_replays():
     for _ in range(2):
         x.normal_()
         graph.replay()
-        assert_matches(out, exact(x, w))
+        assert_matches(out, exact_product(x, w))
 
 
 @backends
@@ -125,7 +120,7 @@ def test_the_fall_back_decodes_a_bounded_piece_at_a_time_and_keeps_none(monkeypa
         lambda t: saved.append(t.dtype) or t, lambda t: t
     ):
         out = accel.scaled_matmul(x, w, backend="reference")
-    assert_matches(out.detach(), exact(x.detach(), w))
+    assert_matches(out.detach(), exact_product(x.detach(), w))
     assert_matches(torch.autograd.grad(out.sum(), x)[0][0], w.dequantize().sum(0))
     assert (sizes, set(saved)) == ([5, 5, 3] * 2, {torch.uint8})
 
@@ -136,9 +131,9 @@ def test_transforms_and_second_derivatives_are_never_zero():
     def jvp(x, **options):
         return torch.func.jvp(lambda x: accel.scaled_matmul(x, w, **options), (x,), (tangent,))[1]
 
-    assert_matches(jvp(x), exact(tangent, w))
-    assert_matches(torch.compile(jvp, backend="aot_eager")(x), exact(tangent, w))
-    assert_matches(torch.vmap(lambda row: accel.scaled_matmul(row, w))(x), exact(x, w))
+    assert_matches(jvp(x), exact_product(tangent, w))
+    assert_matches(torch.compile(jvp, backend="aot_eager")(x), exact_product(tangent, w))
+    assert_matches(torch.vmap(lambda row: accel.scaled_matmul(row, w))(x), exact_product(x, w))
     with pytest.raises(accel.BackendError, match="forward-mode"):
         jvp(x, backend="triton")
     leaf = x.double().requires_grad_()
@@ -160,14 +155,14 @@ def test_scaled_activations_compile_to_one_graph():
 
     out = torch.compile(step, backend="aot_eager", fullgraph=True)(x, w)
     assert out.dtype == torch.bfloat16
-    assert_matches(out, exact(accel.quantize_mx(x, "mxfp8"), w))
+    assert_matches(out, exact_product(accel.quantize_mx(x, "mxfp8"), w))
 
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_the_module_stands_in_for_a_linear_layer(format):
     linear, x = torch.nn.Linear(64, 24, device=DEVICE), randn(2, 5, 64)
     module = accel.MXLinear.from_linear(linear, format)
-    expected = exact(x, accel.quantize_mx(linear.weight, format), linear.bias.detach())
+    expected = exact_product(x, accel.quantize_mx(linear.weight, format), linear.bias.detach())
     assert [name for name, _ in module.named_parameters()] == ["bias"]
     loaded = accel.MXLinear(64, 24, format=format)
     loaded.load_state_dict(module.state_dict())
@@ -191,7 +186,7 @@ def test_code_that_looks_at_or_casts_a_layer():
     assert module.half().weight.dtype == torch.float16
     model = torch.nn.Sequential(module).type(torch.float32)
     assert (module.weight.dtype, module.blocks.data_ptr()) == (x.dtype, weight.blocks.data_ptr())
-    assert_matches(model(x), exact(x, weight))
+    assert_matches(model(x), exact_product(x, weight))
     assert module.to("meta").weight.device.type == "meta"
 
 
@@ -200,7 +195,7 @@ def test_the_builder_is_found_by_either_name():
     assert accelerator.get_op_builder("scaled_matmul") is accel.ScaledMatmulBuilder
     op = accelerator.create_op_builder("ScaledMatmulBuilder").load()
     x, w = randn(2, 32), op.quantize_mx(randn(4, 32), "mxfp8")
-    assert_matches(op.scaled_matmul(x, w), exact(x, w))
+    assert_matches(op.scaled_matmul(x, w), exact_product(x, w))
 
 
 @pytest.mark.parametrize(
