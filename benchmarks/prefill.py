@@ -31,7 +31,6 @@ from .training.passes import (
 )
 
 ERROR_LIMIT = 2e-2
-_TURNS = 9
 
 
 @dataclass(frozen=True)
@@ -114,7 +113,7 @@ def _flex(case: Case) -> Attend:
     return heads_first(partial(compiled, score_mod=score_mod, block_mask=mask))
 
 
-def milliseconds(thunks: Mapping[str, Thunk]) -> dict[str, float]:
+def milliseconds(thunks: Mapping[str, Thunk], turns: int = 9) -> dict[str, float]:
     """Milliseconds for each thunk. Its results must agree with the first thunk's.
 
     A GPU at its power limit slows down after a power-hungry kernel, so each turn is shuffled.
@@ -123,10 +122,10 @@ def milliseconds(thunks: Mapping[str, Thunk]) -> dict[str, float]:
     times: dict[str, list[float]] = {name: [] for name in thunks}
     for name, thunk in thunks.items():
         check(name, thunk(), expected, ERROR_LIMIT)
-    for turn in range(_TURNS):
+    for turn in range(turns):
         for name in random.Random(turn).sample(list(times), len(times)):
             times[name].append(do_bench(thunks[name], warmup=10, rep=40, return_mode="median"))
-    return {name: statistics.median(turns) for name, turns in times.items()}
+    return {name: statistics.median(each) for name, each in times.items()}
 
 
 def peak_mib(thunk: Thunk) -> int:

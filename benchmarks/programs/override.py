@@ -9,6 +9,7 @@ import importlib
 import statistics
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -20,6 +21,7 @@ from accel._samples.timing import Thunk, host_microseconds
 from accel.compat.sdpa import override
 
 DEVICE = torch.device(accel.get_accelerator().device())
+DTYPE = torch.float32 if DEVICE.type == "cpu" else torch.bfloat16
 _TEXT_TOKENS = 512
 
 Context = Callable[[], contextlib.AbstractContextManager[object]]
@@ -88,6 +90,20 @@ def _forward_row(case: Case, rounds: int) -> list[str]:
     return [*(f"{x:.2f}" for x in ms.values()), f"{ms['torch'] / ms['accel']:.3f}x"]
 
 
+@contextlib.contextmanager
+def _math_sdpa() -> Iterator[None]:
+    """Under autocast and a JVP, the math kernel's backward pass fails, so cast for it instead."""
+    attend = torch.nn.functional.scaled_dot_product_attention
+
+    def in_one_dtype(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
+        with torch.autocast(DEVICE.type, enabled=False):
+            return attend(query.to(DTYPE), key.to(DTYPE), value.to(DTYPE), **options)
+
+    patch = mock.patch.object(torch.nn.functional, "scaled_dot_product_attention", in_one_dtype)
+    with sdpa_kernel(SDPBackend.MATH), patch:
+        yield
+
+
 def _jvp_row(case: Case, rounds: int, has_backward: bool) -> list[str]:
     velocity = torch.randn_like(case.x)
 
@@ -103,7 +119,7 @@ def _jvp_row(case: Case, rounds: int, has_backward: bool) -> list[str]:
                 case.model.zero_grad()
         return tangent
 
-    contexts: dict[str, Context] = {"math": lambda: sdpa_kernel(SDPBackend.MATH), "accel": override}
+    contexts: dict[str, Context] = {"math": _math_sdpa, "accel": override}
     tangents, peaks = {}, {}
     for name, context in contexts.items():
         with context(), contextlib.suppress(torch.OutOfMemoryError):
@@ -140,9 +156,8 @@ def main() -> None:
     arguments = parser.parse_args()
     if arguments.rounds < 1:
         parser.error("--rounds: expected at least 1")
-    dtype = torch.float32 if DEVICE.type == "cpu" else torch.bfloat16
     torch.manual_seed(0)
-    cases = [x for build in (_dit_cases, _flux_cases) for x in build(arguments.tiny, dtype)]
+    cases = [x for build in (_dit_cases, _flux_cases) for x in build(arguments.tiny, DTYPE)]
 
     beside_math = "math SDPA, ms | override, ms | math SDPA, MiB | override, MiB"
     tables: dict[str, Callable[[Case, int], list[str]]] = {
@@ -150,7 +165,7 @@ def main() -> None:
         f"JVP | {beside_math}": functools.partial(_jvp_row, has_backward=False),
         f"JVP and backward | {beside_math}": functools.partial(_jvp_row, has_backward=True),
     }
-    print(f"{describe(DEVICE).name}, torch {torch.__version__}, {dtype}")
+    print(f"{describe(DEVICE).name}, torch {torch.__version__}, {DTYPE}")
     for heading, row in tables.items():
         print(f"\n| {heading} |\n{'|---' * (heading.count('|') + 1)}|")
         for case in cases:

@@ -50,7 +50,10 @@ def _penalty_row(case: Case, beside_math: bool) -> None:
     contenders = {"math": sdpa(case, SDPBackend.MATH)} if beside_math else {}
     contenders["accel"] = ours(case, None)
     thunks = {key: partial(penalty, f, leaves) for key, f in contenders.items()}
-    ms, inputs = milliseconds(thunks), sum(x.nbytes for x in leaves) >> 20
+    ms, inputs = (
+        milliseconds(thunks, turns=9 if beside_math else 1),
+        sum(x.nbytes for x in leaves) >> 20,
+    )
     cells = {key: f"{ms[key]:.1f} ({inputs + peak_mib(thunks[key])} MiB)" for key in thunks}
     ratio = f"{ms['math'] / ms['accel']:.2f}x" if beside_math else ""
     line(_label(case), cells.get("math", ""), cells["accel"], ratio)

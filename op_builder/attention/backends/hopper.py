@@ -63,6 +63,7 @@ def why_not(call: AttentionCall, spec: AttentionSpec, device: Device) -> list[st
     rows = spec.queries * spec.q_heads * (1 if spec.packed_q else spec.batch)
     needs = {
         "Triton 3.6 or newer": triton_support.version() >= _OLDEST_TRITON,
+        "227 KB of shared memory": device.shared_memory >= 227 << 10,
         "fp16 or bf16 queries": spec.dtype.itemsize == 2,
         f"head sizes up to {_MOST_HEAD_DIM}, or MLA's plain 576 with V its first 512": (
             max(spec.head_dim, spec.value_dim) <= _MOST_HEAD_DIM

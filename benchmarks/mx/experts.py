@@ -1,4 +1,4 @@
-"""gpt-oss-20b's experts in MXFP4 beside bf16, on one GPU: python -m benchmarks.experts.
+"""gpt-oss-20b's experts in MXFP4 beside bf16, on one GPU: python -m benchmarks.mx.experts.
 
 Both sides get the same rows, already sorted by expert. "products" is the two grouped matmuls alone.
 "layer" adds the biases and the activation, which `torch.compile` fuses for each side.
