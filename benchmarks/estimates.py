@@ -44,13 +44,11 @@ def _tasks(op: str, device: Device) -> Iterator[tuple[str, TuningTask]]:
 
 
 def _row(task: TuningTask, device: Device) -> str:
-    """The estimate is the first of the model's settings that the tuner does not reject."""
     tuner = task.start(device, DEVICE)
     best = tuner.best(task.jobs, math.inf)
     tuned = best and tuner.microseconds(best, FINAL_REPEATS)
-    configs = model.estimate(device, task.op, task.key).configs
-    times = (tuner.microseconds(config, FINAL_REPEATS) for config in configs)
-    estimated = next(filter(None, times), None)
+    estimate = tuner.in_use(model.estimate(device, task.op, task.key).configs)
+    estimated = tuner.microseconds(estimate, FINAL_REPEATS)
     if not (tuned and estimated):
         return f"{tuned or '-'} | {estimated or '-'} | - | {best}"
     return f"{tuned:.1f} | {estimated:.1f} | {tuned / estimated:.2f}x | {best}"

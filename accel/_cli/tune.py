@@ -105,7 +105,8 @@ def run(arguments: argparse.Namespace) -> int:
                     best = tuner.best(_compiled(pending, deadline, progress), deadline)
                     outcome = "no setting was usable"
                     if best is not None:
-                        best, gain = _against_current(tuner, best, find_row(device, op, key).config)
+                        current = tuner.in_use(find_row(device, op, key).configs)
+                        best, gain = _against_current(tuner, best, current)
                         _save(path, device, Row(op, key, best, (device.name, triton.__version__)))
                         saved, outcome = saved + 1, f"{best}; {gain}"
                     for config in tuner.wrong:

@@ -178,7 +178,7 @@ def _flash(device: Device, tiles: _Tensors, fields: dict[str, Any]) -> Iterator[
 
     flags: Options = ()
     if arch.has_async_mma and not (is_fp32 or is_paged):
-        flags = (("cudnn", True), *(("descriptors", True),) * (dim > 64))
+        flags = (("cudnn", True), *(("descriptors", True),) * (dim > 64 and arch.has_wgmma))
     cap = registers // 2 if is_capped else arch.thread_registers
     while True:
         block_m, block_n = (step, owned) if tiles.owns_keys else (owned, step)

@@ -37,7 +37,7 @@ def attend_in_blocks(
     """`on_host` allows reading lengths on the host, which on a GPU would force a sync."""
     seed = new_seed(call)
     if may_record_as_one(tensors_of(call)):
-        call, spec = _snapshot(call, spec)
+        call, spec = _snapshot(call, spec, is_explicit=attend is reference.attend)
         function = as_blockwise(call, spec, attend, on_host=on_host)
         out, lse = function.apply((*tensors_of(call), seed))
     else:
@@ -47,8 +47,13 @@ def attend_in_blocks(
     return out, lse
 
 
-def _snapshot(call: AttentionCall, spec: AttentionSpec) -> tuple[AttentionCall, AttentionSpec]:
-    """Copies what a later step may write before the backward pass: indices, masks and caches."""
+def _snapshot(
+    call: AttentionCall, spec: AttentionSpec, *, is_explicit: bool
+) -> tuple[AttentionCall, AttentionSpec]:
+    """Copies what a later step may write before the backward pass: indices, masks and caches.
+
+    As with torch's SDPA, q and a dense cache must stay as they are, unless scores are explicit.
+    """
     copies: dict[str, Any] = {x: t.clone() for x in INDICES if (t := getattr(call, x)) is not None}
     for name in set(TENSOR_NAMES) - {"q", "k", "v", *INDICES}:
         if (term := getattr(call, name)) is not None and not context_needs([term]):
@@ -60,9 +65,9 @@ def _snapshot(call: AttentionCall, spec: AttentionSpec) -> tuple[AttentionCall, 
         copies |= {name: rearranged(x, torch.index_select, 0, used) for name, x in caches.items()}
         copies["block_table"] = torch.arange(len(used), device=table.device).view(table.shape)
         spec = replace(spec, pages=len(used))
-    elif table is not None or spec.uses(QUANTIZED):
+    elif table is not None or spec.uses(QUANTIZED) or is_explicit:
         copies |= {name: x.clone() for name, x in caches.items()}
-    return call._replace(**copies), spec
+    return call._replace(q=call.q.clone() if is_explicit else call.q, **copies), spec
 
 
 def as_blockwise(

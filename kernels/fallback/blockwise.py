@@ -128,6 +128,9 @@ class _Node(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> Any:
+        if torch.is_inference_mode_enabled():  # The steps' own autograd would record nothing.
+            with torch.inference_mode(False), torch.no_grad():
+                return _Node.backward(ctx, *(x if x is None else x.clone() for x in cotangents))
         inputs, wanted = ctx.saved_tensors, ctx.needs_input_grad[2:]
         gradient = ctx.function.gradient(inputs, wanted[: len(inputs)])
         found = gradient.apply([*inputs, *cotangents])

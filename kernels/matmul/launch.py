@@ -31,6 +31,7 @@ _BYTES = Pointer(torch.uint8, 16)
 _K_UNIT, _N_UNIT = 512, 16  # Larger divisors of K and N would not improve alignment.
 _K_FOR_ALIGNED_SCALES = 4 * MX_BLOCK  # Triton pipelines only loads of four aligned bytes or more.
 _MMA_ROWS = 8  # The narrow side of a matrix instruction.
+_SPARE_REGISTERS = 32
 _FEWEST_STEPS = 4  # K steps per split: enough to fill the pipeline.
 _ROWS_AT_ONCE, _COLUMNS_AT_ONCE = 8, 512  # The tile of `dequantize_rows`.
 
@@ -51,14 +52,20 @@ def _side(format: str, dtype: torch.dtype, device: Device, is_raw: bool) -> tupl
     return Side(stored.planes, name, stored), Pointer(torch.uint16, 16)
 
 
-def _gluon_loop(x: Side, w: Side, device: Device, config: Config) -> str | None:
+def gluon_loop(spec: MatmulSpec, device: Device, config: Config) -> str | None:
     """The instruction of the Gluon loop that `config` asks for, if that loop can serve."""
+    is_decodable = scaled_bf16_ptx(MX_FORMATS[spec.w_format], device) is not None
+    has_operands = is_decodable and spec.x_format is None and spec.dtype == torch.bfloat16
     # Each warp has its own 16 rows of the weights, and each quad of threads four blocks or more.
     has_shape = config.block_n >= 16 * config.num_warps and config.block_k >= 4 * MX_BLOCK
-    if TRITON_VERSION < (3, 6) or w.ptx is None or x.format is not None or not has_shape:
+    if TRITON_VERSION < (3, 6) or not (has_operands and has_shape):
         return None
-    has_pipeline = config.num_warps >= 4 and config.num_stages > 1
-    if config.has("wgmma") and capabilities(device).has_wgmma and has_pipeline:
+    arch, threads = capabilities(device), config.num_warps * device.warp_size
+    # wgmma's operands cannot spill: the sums, and the decoded weights, must fit in registers.
+    operands = config.block_n * (config.block_m + config.block_k // 2) // threads
+    limit = min(arch.unit_registers // threads, int(dict(config.options).get("maxnreg", 255)))
+    has_room = operands + _SPARE_REGISTERS <= limit and config.num_stages > 1
+    if config.has("wgmma") and arch.has_wgmma and config.num_warps >= 4 and has_room:
         return "wgmma"
     return "mma" if config.has("mma") else None
 
@@ -85,7 +92,7 @@ class Matmul:
             x, x_pointer = Side(1), Pointer(dtype, 16)
         else:
             x, x_pointer = _side(spec.x_format, dtype, device, is_raw)
-        instruction = None if is_gradient else _gluon_loop(x, w, device, config)
+        instruction = None if is_gradient else gluon_loop(spec, device, config)
         block_m = (
             _MMA_ROWS if instruction == "mma" and spec.busy_rows <= _MMA_ROWS else config.block_m
         )
@@ -94,7 +101,7 @@ class Matmul:
             n_unit=math.gcd(spec.n, _N_UNIT),
             k_unit=math.gcd(spec.k, _K_UNIT),
             dot_scaled=is_raw,
-            weights_first=(config.has("weights_first") or config.has("wgmma")) and not is_raw,
+            weights_first=config.has("weights_first") and not is_raw,
             scales_ahead=spec.experts > 0 and spec.k % _K_FOR_ALIGNED_SCALES != 0,
             instruction=instruction,
             stages=config.num_stages * (instruction == "wgmma"),

@@ -1,5 +1,6 @@
 """The shared memory and registers that a compiled kernel takes."""
 
+import contextlib
 import re
 import subprocess
 import tempfile
@@ -42,7 +43,9 @@ def of_cross_compiled(binary: Any) -> Usage:
 def _usage(binary: Any, registers: int, spills: int) -> Usage:
     assembly = binary.asm.get("amdgcn", "")
     if spills and "cubin" in binary.asm:
-        assembly = _read_cubin(binary, triton.knobs.nvidia.nvdisasm.path, "-c")
+        # A call must not fail for want of a disassembler.
+        with contextlib.suppress(OSError, RuntimeError, subprocess.CalledProcessError):
+            assembly = _read_cubin(binary, triton.knobs.nvidia.nvdisasm.path, "-c")
     return Usage(
         binary.metadata.shared, registers, spills, spills and loop_spills(assembly, spills)
     )

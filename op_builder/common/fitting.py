@@ -40,10 +40,15 @@ def fitted(
     """
     if len(configs) == 1:
         return lower(_within_shared_memory(lower, configs[0], device, torch_device))
-    attempts = []
+    attempts: list[tuple[tuple[int, bool], Config]] = []
     for planned in configs:
-        config = _within_shared_memory(lower, planned, device, torch_device)
-        usage = lower(config).kernel.usage(device, torch_device)
+        try:
+            config = _within_shared_memory(lower, planned, device, torch_device)
+            usage = lower(config).kernel.usage(device, torch_device)
+        except Exception:  # Compilers and drivers raise many types.
+            if not attempts:
+                raise
+            break  # An earlier setting works, if slowly.
         programs = min(
             config.programs_per_unit, _resident_programs(usage, config.num_warps, device)
         )

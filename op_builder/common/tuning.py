@@ -2,7 +2,7 @@
 
 import abc
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import torch
 
@@ -30,6 +30,10 @@ class Tuner(abc.ABC):
     @abc.abstractmethod
     def microseconds(self, config: Config, repeats: int) -> float | None:
         """`config`'s geometric mean time over the workloads, or None if it must not be used."""
+
+    @abc.abstractmethod
+    def in_use(self, configs: Sequence[Config]) -> Config:
+        """The one of a row's `configs` that calls get, once it is fitted to the card."""
 
     def launches(self, compiled: Config) -> list[Config]:
         """The settings to time that share `compiled`'s binary."""

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import statistics
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 import torch
@@ -108,6 +108,12 @@ class FlashTuner(Tuner):
 
     def _written(self, extras: Extras) -> list[Tensor]:
         return [x for name in _WRITTEN[self._kernel] if (x := extras[name]) is not None]
+
+    def in_use(self, configs: Sequence[Config]) -> Config:
+        call, extras = self._launches[0]
+        return flash_run.fitted(
+            self._kernel, call, validate(call), extras, self._device, configs
+        ).config
 
     def microseconds(self, config: Config, repeats: int) -> float | None:
         from accel.kernels.flash.launch import Flash

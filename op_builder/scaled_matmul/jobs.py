@@ -14,10 +14,9 @@ from accel._quant.formats import MX_FORMATS
 from accel._samples.workload import META
 from accel._tuning.config import Config
 from accel._tuning.kernels import TUNED_KERNELS
-from accel._tuning.lookup import find_row
 from ..common.hooks import Job
 from . import plan
-from .plan import OP, tuning_key
+from .plan import OP
 
 _SIZE, _BF16 = 8192, torch.bfloat16
 # gpt-oss-20b's first product, for one token.
@@ -45,7 +44,7 @@ def label(spec: MatmulSpec) -> str:
 def _compile(
     spec: MatmulSpec, config: Config | None, device: Device, is_gradient: bool = False
 ) -> Any:
-    configs = [config] if config else find_row(device, OP, tuning_key(spec)).configs
+    configs = [config] if config else plan.configs_of(spec, device)
     return plan.fitted(spec, device, configs, META, is_gradient).kernel.binary(device, META)
 
 
@@ -104,6 +103,7 @@ def _has_ptx(device: Device) -> bool:
 def for_models(models: object) -> list[Job]:
     """The jobs to compile ahead, which are the same for every model."""
     plain = [spec for spec in class_specs() if spec.x_format is None and spec.m <= 256]
+    plain.append(usual(1, "mxfp4"))  # The `mma` loop has its own variant for the fewest rows.
     return [*map(matmul_job, plain), *map(_decoder_job, MX_FORMATS)]
 
 

@@ -15,6 +15,7 @@ from accel._common.torch_state import GRADIENTS, context_needs, transforms_activ
 from accel._platform import env
 from accel._platform.device import Device, describe
 from accel._quant.formats import FORMATS, MX_FORMATS
+from accel._tuning import model
 from accel._tuning.config import Config
 from accel._tuning.kernels import TuningKey, bucket
 from accel._tuning.lookup import find_row
@@ -34,7 +35,7 @@ if TYPE_CHECKING:
 OP = "scaled_matmul"
 _DECODED_ELEMENTS = 1 << 26  # The most weights that one launch dequantises.
 _NATIVE_ROWS = 128
-_GROUPED_ROWS = 128  # The table's rows for more than this leave the product to `torch.matmul`.
+_GROUPED_ROWS = 128  # A row for more than this may leave the product to `torch.matmul`.
 
 
 class MatmulPlan(NamedTuple):
@@ -73,6 +74,19 @@ def tuning_key(spec: MatmulSpec) -> TuningKey:
     )
 
 
+def configs_of(spec: MatmulSpec, device: Device) -> Sequence[Config]:
+    """A row for a Gluon loop says nothing of the other kernel, which then takes an estimate."""
+    from accel.kernels.matmul.launch import gluon_loop
+
+    def can_serve(config: Config) -> bool:
+        asks = config.has("mma") or config.has("wgmma")
+        return not asks or gluon_loop(spec, device, config) is not None
+
+    key = tuning_key(spec)
+    own = [*filter(can_serve, find_row(device, OP, key).configs)]
+    return own or [*filter(can_serve, model.estimate(device, OP, key).configs)]
+
+
 def fitted(
     spec: MatmulSpec,
     device: Device,
@@ -109,7 +123,7 @@ def _plan(call: MatmulCall) -> MatmulPlan:
 
     def bind_triton() -> MatmulPlan:
         scheduled = triton_support.scheduled_as(device)
-        configs = find_row(scheduled, OP, tuning_key(spec)).configs
+        configs = configs_of(spec, scheduled)
         if spec.experts:
             return _grouped_plan(spec, scheduled, configs, torch_device, GRADIENTS in needs)
         return kernel_plan(spec, scheduled, configs, torch_device)

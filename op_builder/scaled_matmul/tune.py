@@ -1,7 +1,7 @@
 """Tunes the block-scaled matmul: the settings to try, and how each is checked and timed."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import torch
@@ -75,6 +75,9 @@ class MatmulTuner(Tuner):
         self._calls = [first, *(_sample(spec, x) for _ in others)]
         exact = first._replace(out_dtype=torch.float32, backend="reference")
         self._expected = plan.find_plan(exact).forward(exact)
+
+    def in_use(self, configs: Sequence[Config]) -> Config:
+        return plan.fitted(self._spec, self._device, configs, self._torch_device).config
 
     def launches(self, compiled: Config) -> list[Config]:
         may_split = self._spec.m <= 128 and not compiled.has("dequantize")

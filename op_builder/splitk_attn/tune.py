@@ -19,7 +19,7 @@ from accel._tuning.config import MIN_TILE, Config
 from accel._tuning.kernels import TuningKey
 from accel._tuning.lookup import find_row
 from accel._tuning.model import cache_bits, key_bytes, splitk_stages
-from ..attention.backends.splitk import OP, tuning_key
+from ..attention.backends.splitk import OP, fitted, tuning_key
 from ..attention.compare import reference_output
 from ..attention.dispatch import TRITON
 from ..common.accuracy import TOLERANCE, relative_error
@@ -80,6 +80,10 @@ class SplitKTuner(Tuner):
         self._tolerance = TOLERANCE[workloads[0].dtype]
         self._long = replace(workloads[0], lens=(LONG_KEYS,)).call(torch_device)
         self._long_expected = reference_output(self._long)
+
+    def in_use(self, configs: Sequence[Config]) -> Config:
+        call = self._calls[0][0]
+        return fitted(call, validate(call), self._device, configs).config
 
     def launches(self, compiled: Config) -> list[Config]:
         return [replace(compiled, programs_per_unit=n) for n in programs_per_unit(compiled)]

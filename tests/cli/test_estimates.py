@@ -17,9 +17,12 @@ from accel._tuning import model, table
 from accel._tuning.config import Config
 from accel._tuning.kernels import TUNED_KERNELS, honoured
 from accel._tuning.lookup import SHIPPED, shipped_row
+from accel.kernels.matmul.launch import gluon_loop
 from accel.kernels.runtime.usage import Usage, loop_spills
 from accel.op_builder.attention.backends import splitk
 from accel.op_builder.common.fitting import fitted
+from accel.op_builder.scaled_matmul.jobs import usual
+from accel.op_builder.scaled_matmul.plan import configs_of
 from ci.compile_kernels import is_kept
 
 H100 = TARGETS["sm90"]
@@ -91,7 +94,9 @@ def choose(usages, programs=1, card=H100):
 
     def lower(config):
         compiled.add(config.block_n)
-        kernel = SimpleNamespace(fits=lambda *_: True, usage=lambda *_: by_keys[config.block_n])
+        kernel = SimpleNamespace(
+            fits=lambda *_: True, usage=lambda *_: by_keys[config.block_n] or 1 / 0
+        )
         return SimpleNamespace(config=config, kernel=kernel)
 
     config = fitted(lower, configs, card, torch.device("meta")).config
@@ -144,3 +149,18 @@ def test_only_the_spills_that_are_named_are_kept():
 def test_only_the_spills_among_the_products_count(label, product, spill):
     assert loop_spills("\n".join([spill, label, product, spill, spill, label, spill]), 7) == 2
     assert loop_spills("\n".join([spill, label, "FFMA"]), 7) == 7
+
+
+def test_a_row_for_a_gluon_loop_is_only_for_calls_that_the_loop_can_serve():
+    pytest.importorskip("triton", "3.6")
+    spec = usual(256, "mxfp4")
+    (row,) = configs_of(spec, H100)
+    assert gluon_loop(spec, H100, row) == "wgmma"
+    assert configs_of(replace(spec, dtype=torch.float16), H100)[0].has("dequantize")
+    capped = replace(row, options=(*row.options, ("maxnreg", 128)))
+    for config in (capped, replace(row, block_n=256, num_warps=16)):
+        assert gluon_loop(spec, H100, config) is None
+
+
+def test_a_leaner_setting_that_does_not_compile_loses_nothing():
+    assert choose([Usage(0, 255, 9, 9), None]) == (0, 1, 2)

@@ -121,3 +121,37 @@ def test_the_fall_backs_copy_masks_and_constant_terms(backend):
     for x in options.values():
         x.zero_()
     assert_derivatives_match(torch.autograd.grad(out.square().sum(), q), expected)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("order", [1, 2])
+def test_a_backward_pass_may_run_in_inference_mode(backend, order):
+    tensors = [x.requires_grad_() for x in qkv(queries=5)]
+    found = []
+    for is_inference in (False, True):
+        loss = accel.attention(*tensors, causal=True, backend=backend).square().sum()
+        if order == 2:
+            loss = torch.autograd.grad(loss, tensors[0], create_graph=True)[0].square().sum()
+        with torch.inference_mode(is_inference):
+            found.append(torch.autograd.grad(loss, tensors))
+    assert_derivatives_match(*found)
+
+
+@pytest.mark.parametrize("is_inference", [False, True])
+def test_explicit_scores_leave_their_inputs_free(is_inference):
+    q, k, v = qkv(queries=5, dtype=torch.float16)
+    (expected,) = torch.autograd.grad(oracle.attention(q.requires_grad_(), k, v)[0].sum(), q)
+    with torch.inference_mode(is_inference):
+        k, v = k.clone(), v.clone()
+    out = accel.attention(x := q * 1, k, v, backend="reference")
+    x += out
+    with torch.inference_mode(is_inference):
+        k.zero_(), v.zero_()
+    assert_derivatives_match(torch.autograd.grad(out.sum(), q), [expected], q.dtype)
+
+
+@pytest.mark.cpu_only
+def test_a_grouped_calls_output_may_be_written():
+    q, k, v = qkv(queries=128, keys=128, heads=4, kv_heads=2)
+    outs = accel.attention(q.requires_grad_(), k, v), oracle.attention(q, k, v)[0]
+    assert_derivatives_match(*(torch.autograd.grad(x.mul_(2).sum(), q) for x in outs))

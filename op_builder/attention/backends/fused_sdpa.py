@@ -121,4 +121,6 @@ def _attend_fused(call: AttentionCall, spec: AttentionSpec, cudnn: bool) -> Tens
         out = scaled_dot_product_attention(
             q, k, v, is_causal=call.causal, scale=spec.scale, enable_gqa=spec.group > 1
         )
+        if spec.group > 1:  # The kernel saves its output, and a caller may write into ours.
+            out = out.clone()
     return out.transpose(1, 2).contiguous()

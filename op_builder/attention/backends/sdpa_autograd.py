@@ -24,6 +24,8 @@ from .sdpa import REFERENCE, SDPA
 
 
 def attend(call: AttentionCall, backend: str) -> Result:
+    if call.block_table is not None:  # A later step may write the pool before the backward pass.
+        call = call._replace(k=call.k.clone(), v=call.v.clone())
     out, lse = _forward(backend, new_seed(call), *flatten(call))
     return out, lse if call.return_lse else None
 

@@ -21,13 +21,13 @@ class TritonBackend(Backend):
         return super().why_not(spec, device) + length_faults(spec)
 
     def why_slower(self, call: AttentionCall, spec: AttentionSpec, device: Device) -> list[str]:
-        # The flag compares cuDNN with the portable kernels, which still run the backward pass.
+        # The flag compares cuDNN with the portable kernels. In training, Hopper's only match it.
         may_lose = spec.uses(*flash.FEATURES) or (
             inference.is_prefill(spec, device)
             and (hopper.why_not(call, spec, device) != [] or not hopper.outruns_cudnn(call, spec))
         )
         is_slower = may_lose and fused_sdpa.takes_cudnn(call, spec, device)
-        return ["the tuning table has cuDNN as faster for plain, dense work"] * is_slower
+        return ["the tuning row prefers cuDNN for plain, dense work"] * is_slower
 
     def plan(self, call: AttentionCall, spec: AttentionSpec, device: Device) -> Plan:
         device = triton_support.scheduled_as(device)
