@@ -133,6 +133,11 @@ def every_case(device: Device) -> list[Case]:
             _attention(Workload((600,), 4, 1, cache=cache), as_given, *merging)
             for cache in ("fp8", "int8", "int4_g4", "mxfp4")
         ),
+        *(  # Each plane of K is then only 16 wide.
+            _attention(Workload((99,), 4, 1, dim, queries=queries, cache=cache), as_given)
+            for dim, cache in ((64, "int4"), (32, "int8"))
+            for queries in (1, 99)
+        ),
         *(_every_code(x, device) for x in FP8_FORMATS),
         _attention(prompts, as_given, _FORWARD),
         _attention(replace(prompts, page_size=16), as_given, _FORWARD),

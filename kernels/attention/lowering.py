@@ -64,6 +64,12 @@ def tiles_of(
     )
 
 
+def shortest_sum(tiles: Tiles) -> int:
+    """The fewest terms in a dot product of a forward pass."""
+    k = tiles.k
+    return min(tiles.block_n, min(filter(None, (k.block, k.tail, tiles.block_k))) // k.planes)
+
+
 def sharing_v(tiles: Tiles, call: AttentionCall, layouts: Layouts) -> Tiles:
     """If V is a prefix of K, loads it once, as K's block. K's tail must not exceed that block."""
     k, v = tiles.k, tiles.v

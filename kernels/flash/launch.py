@@ -19,7 +19,13 @@ from ..attention.arguments import (
 from ..fallback.dropout import threshold
 from ..runtime.kernel import CAN_LEND_SCRATCH, Constant, Kernel, Pointer, Runtime
 from ..runtime.layout import element_layout
-from ..runtime.operands import Layouts, compiler_options, has_wide_strides, operands_of
+from ..runtime.operands import (
+    Layouts,
+    compiler_options,
+    for_short_sums,
+    has_wide_strides,
+    operands_of,
+)
 from ..runtime.sizes import cdiv
 from .arguments import FlashGrid, FlashPointers, FlashVariant
 from .backward import flash_backward_kv, flash_backward_q
@@ -56,7 +62,7 @@ class Flash:
         config: Config,
         part: Part = WHOLE_CALL,
     ) -> None:
-        self.config, self._torch_device = config, call.q.device
+        self._torch_device = call.q.device
         tensors = lowering.inputs_of(call) | {name: extras.get(name) for name in DERIVATIVES}
         given = {x: element_layout(t) for x in _HEAD_DERIVATIVES if (t := tensors[x]) is not None}
         layouts = {**lowering.layouts_of(call, spec), **given}
@@ -64,6 +70,8 @@ class Flash:
         rows = max(1, config.block_m // row_copies(spec))
         whole = replace(config, block_k=WHOLE_HEAD)
         tiles = lowering.tiles_of(call, spec, layouts, rows, whole, device)
+        shortest = min(lowering.shortest_sum(tiles), tiles.block_m, tiles.v.block)
+        self.config = config = for_short_sums(config, shortest)
         is_plain = tiles.k.is_plain and tiles.v.is_plain
         vectors: dict[str, Any] = {
             f"{x}_vector": given[x].vector if x in given else 1 for x in _HEAD_DERIVATIVES

@@ -19,7 +19,7 @@ from ..quant.decoders import scaled_bf16_ptx
 from ..runtime import workspace
 from ..runtime.kernel import TRITON_VERSION, Constant, Kernel, Pointer, Runtime
 from ..runtime.layout import Layout, packed
-from ..runtime.operands import compiler_options
+from ..runtime.operands import compiler_options, for_short_sums
 from ..runtime.sizes import cdiv, most_tiles, next_power_of_2
 from .grouped import grouped_gradient, grouped_matmul
 from .kernel import MatmulPointers, MatmulSizes, MatmulVariant, dequantize_rows, scaled_matmul
@@ -82,6 +82,7 @@ class Matmul:
     ) -> None:
         # A table row may omit `block_k`, and its default is too large here.
         config = replace(config, block_k=min(config.block_k, _K_UNIT))
+        config = for_short_sums(config, config.block_n if is_gradient else config.block_k)
         self.config, self._spec = config, spec
         dtype = spec.dtype
         if spec.x_format is not None and env.interpreting():

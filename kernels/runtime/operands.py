@@ -1,6 +1,7 @@
 """Turns tensors into a kernel's declared pointers and strides."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -43,6 +44,12 @@ def operands_of(
         for field, entry in zip(operands, entries, strict=True):
             field[name] = entry
     return operands
+
+
+def for_short_sums(config: Config, shortest: int) -> Config:
+    """Drops AMD's `kpack` if a dot product has under 32 terms, which Triton 3.6 gets wrong."""
+    options = tuple(x for x in config.options if shortest >= 32 or x != ("kpack", 2))
+    return replace(config, options=options)
 
 
 def compiler_options(config: Config, device: Device, *, awaits_grid: bool = False) -> Options:

@@ -29,7 +29,13 @@ from ..common.sync import fences_of
 from ..runtime import workspace
 from ..runtime.kernel import TRITON_VERSION, Constant, Kernel, Pointer, Runtime
 from ..runtime.layout import broadcast_strides, in_vectors
-from ..runtime.operands import Layouts, compiler_options, has_wide_strides, operands_of
+from ..runtime.operands import (
+    Layouts,
+    compiler_options,
+    for_short_sums,
+    has_wide_strides,
+    operands_of,
+)
 from ..runtime.sizes import MAX_LENGTH, cdiv, next_power_of_2
 from .arguments import SplitKPointers, SplitKVariant
 from .grid import NARROW_ROWS, can_be_narrow, choose_grid, min_share, min_split, wanted_rows
@@ -54,10 +60,11 @@ class SplitK:
     ) -> None:
         layouts = lowering.layouts_of(call, spec)
         config = _adapted(config, spec, layouts, device)
-        self.config, self.spec, self._torch_device = config, spec, call.q.device
+        self.spec, self._torch_device = spec, call.q.device
         self._units, self._terms = device.compute_units, lowering.terms_of(call, spec, part)
         self._sizes, self._num_splits = lowering.sizes_of(spec), call.num_splits
         self.variant = _variant(call, spec, layouts, config, device, part)
+        self.config = config = for_short_sums(config, lowering.shortest_sum(self.variant))
         self.grid = choose_grid(spec, call.num_splits, self.variant.rows, config, self._units)
         operands = operands_of(lowering.inputs_of(call), layouts, RANKS, self.variant.wide)
         self._strides = Strides(**operands.strides)

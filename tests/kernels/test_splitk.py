@@ -194,3 +194,15 @@ def test_narrow_tiles(cache, page_size):
 
 def test_a_batch_invariant_call_never_takes_narrow_tiles():
     assert not lowered(Workload((99,), cache="int4"), batch_invariant=True).variant.transposed
+
+
+@pytest.mark.parametrize(
+    ("dim", "cache", "is_kept"), [(128, "int4", True), (64, "int4", False), (32, "int8", False)]
+)
+def test_kpack_never_reaches_a_dot_product_that_is_too_short_for_it(dim, cache, is_kept):
+    from accel.kernels.splitk.launch import SplitK
+
+    call = Workload((99,), head_dim=dim, cache=cache).call("meta")
+    config = replace(CONFIG, options=(("kpack", 2),))
+    launch = SplitK(call, validate(call), TARGETS["gfx942"], config)
+    assert (("kpack", 2) in launch.kernel.options) == is_kept == (launch.config == config)
