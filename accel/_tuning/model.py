@@ -183,8 +183,6 @@ def _flash(device: Device, tiles: _Tensors, fields: dict[str, Any]) -> Iterator[
     while True:
         block_m, block_n = (step, owned) if tiles.owns_keys else (owned, step)
         yield Config(block_m, block_n, warps, stages, 1, (*flags, ("maxnreg", cap)))
-        if arch.has_wgmma and not is_fp32:
-            return  # On an H100 these tiles beat every leaner one, even where they spill.
         if cap < arch.thread_registers:
             cap = arch.thread_registers
         elif step > MIN_TILE:

@@ -33,8 +33,8 @@ def _compile(case: Case, config: Config | None, device: Device) -> Any:
     call = variation(workload.call(META))
     spec, extras = validate(call), sample_extras(name, call)
     if config is None:
-        row = flash_run.row_of(name, spec, device)
-        launch = flash_run.fitted(name, call, spec, extras, device, row.configs)
+        configs = flash_run.configs_of(name, spec, device)
+        launch = flash_run.fitted(name, call, spec, extras, device, configs)
     else:
         from accel.kernels.flash.launch import Flash
 

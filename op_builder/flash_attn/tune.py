@@ -111,6 +111,7 @@ class FlashTuner(Tuner):
 
     def in_use(self, configs: Sequence[Config]) -> Config:
         call, extras = self._launches[0]
+        configs = flash_run.for_plain_calls(configs, validate(call), self._device)
         return flash_run.fitted(
             self._kernel, call, validate(call), extras, self._device, configs
         ).config

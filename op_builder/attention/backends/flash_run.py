@@ -12,14 +12,16 @@ from torch import Tensor
 from accel._calls.attention import (
     QUANTIZED,
     RAGGED_FEATURES,
+    SCORE_TERMS,
     TENSOR_COUNT,
     TENSOR_MASKS,
     AttentionCall,
     AttentionSpec,
 )
 from accel._calls.validate import validate
-from accel._platform.device import Device, describe
+from accel._platform.device import Device, capabilities, describe
 from accel._quant.kv import data_of, format_of
+from accel._tuning import model
 from accel._tuning.config import Config
 from accel._tuning.kernels import TuningKey
 from accel._tuning.lookup import find_row
@@ -54,6 +56,22 @@ def row_of(name: str, spec: AttentionSpec, device: Device) -> Row:
     return find_row(triton_support.scheduled_as(device), name, tuning_key(name, spec))
 
 
+def configs_of(name: str, spec: AttentionSpec, device: Device) -> Sequence[Config]:
+    """Rows are timed on plain calls. Others need more registers, and may need an estimate."""
+    row, device = row_of(name, spec, device), triton_support.scheduled_as(device)
+    if spec.uses(QUANTIZED, *SCORE_TERMS, *TENSOR_MASKS, "dropout_p"):
+        estimate = model.estimate(device, name, tuning_key(name, spec))
+        return [*dict.fromkeys([row.config, *estimate.configs])]
+    return for_plain_calls(row.configs, spec, device)
+
+
+def for_plain_calls(
+    configs: Sequence[Config], spec: AttentionSpec, device: Device
+) -> Sequence[Config]:
+    """On an H100, an estimate's first setting beats every leaner one, even where it spills."""
+    return configs[:1] if capabilities(device).has_wgmma and spec.dtype.itemsize == 2 else configs
+
+
 def fitted(
     name: str,
     call: AttentionCall,
@@ -80,7 +98,7 @@ def stage(
 ) -> Stage:
     row = row_of(name, spec, device)
     with triton_support.building():
-        launch = fitted(name, call, spec, extras, device, row.configs, part)
+        launch = fitted(name, call, spec, extras, device, configs_of(name, spec, device), part)
         notes = ["FlashAttention", *fitting.adaptation(launch.config, row)]
         return Stage(launch.bind(), launch.config, row, 0, notes)
 
