@@ -1,3 +1,4 @@
+import dataclasses
 import faulthandler
 import importlib.util
 import os
@@ -69,9 +70,10 @@ def triton():
 
 @pytest.fixture(scope="session", autouse=True)
 def quick_interpreter():
-    """The interpreter patches the language again for each helper that a kernel calls.
+    """Spares the interpreter two costs that change no result, and are most of its time here.
 
-    That is most of its time here, and once for each launch and Python module does the same.
+    It patches the language again for each helper that a kernel calls, where once for each launch
+    and Python module is enough. It also tests each integer sum for overflow, and drops the answer.
     """
     if DEVICE.type != "cpu" or not importlib.util.find_spec("triton"):
         yield
@@ -79,6 +81,8 @@ def quick_interpreter():
     from triton.runtime import interpreter
 
     patch_language, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, {}
+    builder = interpreter.interpreter_builder
+    unchecked = dataclasses.replace(builder.options, sanitize_overflow=False)
 
     def patch_once(function):
         if function.__module__ not in patched:
@@ -91,6 +95,7 @@ def quick_interpreter():
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(interpreter, "_patch_lang", patch_once)
+        patch.setattr(builder, "options", unchecked)
         patch.setattr(interpreter.GridExecutor, "__call__", launch_afresh)
         yield
 

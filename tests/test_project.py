@@ -82,8 +82,10 @@ def test_a_pages_first_example_runs(page):
     assert python(example + "print(bool(out.isfinite().all()))").stdout.endswith("True\n")
 
 
-def test_the_matrix_compiles_for_every_target():
-    commands = [lane["commands"][0].split() for lane in run_matrix.MATRIX["lanes"]]
+@pytest.mark.parametrize("environment", ["tuned", "newest"])
+def test_the_matrix_compiles_for_every_target(environment):
+    lanes = [x for x in run_matrix.MATRIX["lanes"] if x["environment"] in (environment, "intel")]
+    commands = [lane["commands"][0].split() for lane in lanes]
     full = [c[1:] for c in commands if c[0] == "ci.compile_kernels" and "--first" not in c]
     assert sorted(target for targets in full for target in targets) == sorted(TARGETS)
 

@@ -38,7 +38,9 @@ def test_bench(capsys, layout):
     assert {"backend", "error", "accel", "torch SDPA"} <= set(labels)
 
 
-def test_selftest_passes(capsys):
+def test_selftest_passes(capsys, monkeypatch):
+    if DEVICE.type == "cpu":  # The interpreter is slow, and only tensor cores' sums drift.
+        monkeypatch.setattr("accel._samples.workload.LONG_KEYS", 1024)
     assert main(["selftest"]) == 0
     out = capsys.readouterr().out
     assert "| limit | triton |" in out
