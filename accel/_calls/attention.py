@@ -87,8 +87,8 @@ def tensors_of(call: AttentionCall) -> tuple[Tensor | None, ...]:
 
 
 def with_qkv(call: AttentionCall, q: Tensor, k: Cache, v: Cache) -> AttentionCall:
-    """`call._replace(q=q, k=k, v=v)`, but three times as fast."""
-    return AttentionCall._make((q, k, v, *call[3:]))
+    """`call._replace(q=q, k=k, v=v)`, but quicker, and torch 2.8 can compile it."""
+    return AttentionCall(q, k, v, *tuple(call)[3:])
 
 
 def options_of(call: AttentionCall) -> dict[str, Any]:

@@ -157,7 +157,7 @@ class _TileStep(Step):
         return self._tokens_first(*reference.tangents(block, moving))
 
     def _parts(self, inputs: Tensors) -> Parts:
-        named = dict(zip(INPUTS, inputs, strict=False))
+        named = dict(zip(INPUTS, inputs[: len(INPUTS)], strict=True))
         k, v = named["k"], named["v"]
         return Parts(
             named["q"],

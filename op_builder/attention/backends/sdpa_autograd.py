@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from accel._calls.attention import INPUTS, AttentionCall, Result
+from accel._calls.attention import INPUTS, AttentionCall, Result, with_qkv
 from accel._calls.schema import SCHEMA, flatten, unflatten
 from accel._calls.validate import validate
 from accel._common.records import changed
@@ -25,7 +25,7 @@ from .sdpa import REFERENCE, SDPA
 
 def attend(call: AttentionCall, backend: str) -> Result:
     if call.block_table is not None:  # A later step may write the pool before the backward pass.
-        call = call._replace(k=call.k.clone(), v=call.v.clone())
+        call = with_qkv(call, call.q, call.k.clone(), call.v.clone())
     out, lse = _forward(backend, new_seed(call), *flatten(call))
     return out, lse if call.return_lse else None
 
