@@ -46,7 +46,8 @@ def main() -> int:
                 fault = fault or f"{usage.loop_spills} instructions of its loops spill"
             failed += fault is not None
             figures = ", ".join(f"{name} {n}" for name, n in usage._asdict().items())
-            print(f"{device}: {job.label}: {f'FAILED: {fault}' if fault else figures}", flush=True)
+            verdict = f"; FAILED: {fault}" if fault else ""
+            print(f"{device}: {job.label}: {figures}{verdict}", flush=True)
     print(f"{len(work) - failed} passed, {failed} failed")
     return int(failed > 0)
 

@@ -38,6 +38,12 @@ class DualState(NamedTuple):
 
 
 @triton.jit
+def _rescaled(acc: tl.tensor, rescale: tl.tensor) -> tl.tensor:
+    """In fp32, a plain product before the dots makes Triton 3.9's vectoriser abort the process."""
+    return tl.fma(acc, rescale[:, None], 0.0)
+
+
+@triton.jit
 def _fold_keys(
     args: Args,
     seq: SeqInfo,
@@ -72,8 +78,8 @@ def _fold_keys(
 
         row_max, weights, rescale = softmax_step(args, sums.row_max, scores, C)
         kept = dropped(args, seq, rows, keys, weights, False).to(v.dtype)
-        acc = tl.dot(kept, v, sums.acc * rescale[:, None], input_precision="ieee")
-        d_row_sum, d_acc = sums.d_row_sum * rescale, sums.d_acc * rescale[:, None]
+        acc = tl.dot(kept, v, _rescaled(sums.acc, rescale), input_precision="ieee")
+        d_row_sum, d_acc = sums.d_row_sum * rescale, _rescaled(sums.d_acc, rescale)
         if args.ptr.d_v is not None:
             d_v = load_tile(ptr.d_v, stride.d_v, place, C.d_v_vector, C.v.dim, C.v.block)
             d_acc = tl.dot(kept, d_v, d_acc, input_precision="ieee")

@@ -8,6 +8,7 @@ from accel._platform.device import TARGETS
 from accel._platform.vendors import GPU_VENDORS
 from accel._tuning.lookup import shipped_row
 from ci import fences
+from tests.support.harness import command
 
 GOOD = {
     "gfx942": "global_store vmcnt(0) s_barrier global_atomic_add buffer_inv s_barrier global_load",
@@ -33,6 +34,12 @@ def test_a_missing_fence_is_noticed(arch, fence):
 
     assert missing(GOOD[arch]) is None
     assert missing(GOOD[arch].replace(fence, "", 1))
+
+
+def test_the_fp32_jvp_does_not_abort_the_compiler():
+    only = ["--only", "flash_jvp.* 128, float32"]
+    done = command("-m", "ci.compile_kernels", "sm86", *only, env={"TRITON_INTERPRET": None})
+    assert done.stdout.endswith("1 passed, 0 failed\n")
 
 
 @pytest.mark.parametrize(("triton", "spelt"), [((3, 5), "large"), ((3, 6), "256")])
