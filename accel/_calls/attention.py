@@ -88,7 +88,8 @@ def tensors_of(call: AttentionCall) -> tuple[Tensor | None, ...]:
 
 def with_qkv(call: AttentionCall, q: Tensor, k: Cache, v: Cache) -> AttentionCall:
     """`call._replace(q=q, k=k, v=v)`, but quicker, and torch 2.8 can compile it."""
-    return AttentionCall(q, k, v, *tuple(call)[3:])
+    others: tuple[Any, ...] = tuple(call)[3:]
+    return AttentionCall(q, k, v, *others)
 
 
 def options_of(call: AttentionCall) -> dict[str, Any]:
