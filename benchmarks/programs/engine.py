@@ -1,11 +1,16 @@
 """Times an offline vLLM engine on each attention backend. It needs vLLM 0.35.
 
 The model is eight of Llama-3-8B's layers with random weights. The first contender is the baseline.
+All the engines run at once, and each takes about 20 GB of the card.
 """
 
 from __future__ import annotations
 
 import argparse
+import collections
+import contextlib
+import functools
+import itertools
 import json
 import multiprocessing
 import os
@@ -13,7 +18,8 @@ import random
 import statistics
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Executor, ProcessPoolExecutor
 from typing import Any, NamedTuple
 
 import torch
@@ -33,15 +39,13 @@ class Sizes(NamedTuple):
     cache_bytes: int
 
 
-_FULL = Sizes(64, 4096, 256, 16384, 64, 128, 16384, 16 << 30)
+_FULL = Sizes(64, 4096, 256, 16384, 64, 128, 16384, 10 << 30)
 _TINY = Sizes(3, 40, 8, 48, 5, 4, 96, 4 << 20)
+_WORKLOADS = "prompts", "prompts and decode", "shared prefix"
 
+Tokens = list[list[int]]
 
-class Result(NamedTuple):
-    seconds: list[float]
-    """For the prompts, for the decode steps that follow them, and for the shared prefix."""
-    tokens: list[list[int]]
-    """The first two tokens of each request, of which the second comes from a decode step."""
+_engine: Any = None  # vLLM keeps state for the life of a process, so each contender has its own.
 
 
 def _randomise(model: torch.nn.Module) -> None:
@@ -54,9 +58,10 @@ def _randomise(model: torch.nn.Module) -> None:
             weight.detach().normal_(std=weight.shape[1] ** -0.5)
 
 
-def _measure(contender: str, folder: str, sizes: Sizes, repeats: int, changes: Any) -> Result:
-    from vllm import LLM, SamplingParams
+def _start(contender: str, folder: str, sizes: Sizes, changes: Any) -> None:
+    from vllm import LLM
 
+    global _engine
     backend, _, cache_dtype = contender.partition(":")
     settings = {
         "attention_backend": backend, "kv_cache_dtype": cache_dtype or "auto", "block_size": 16,
@@ -64,37 +69,85 @@ def _measure(contender: str, folder: str, sizes: Sizes, repeats: int, changes: A
         "max_model_len": sizes.prefix + sizes.suffix + sizes.decoded_after_prefix,
         "max_num_seqs": sizes.requests, "max_num_batched_tokens": sizes.step,
         "kv_cache_memory_bytes": sizes.cache_bytes, "enable_prefix_caching": True,
+        "gpu_memory_utilization": 0.1,  # vLLM insists that this share of the card is free.
         "compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"},
+        "kernel_config": {"enable_jit_warmup": False},
     }  # fmt: skip
-    engine, numbers = LLM(folder, **settings | changes), random.Random(0)
-    engine.apply_model(_randomise)
+    _engine = LLM(folder, **settings | changes)
+    _engine.apply_model(_randomise)
+    for workload in _WORKLOADS:  # The first run compiles kernels.
+        _timed(workload, sizes)
 
-    def draw(count: int) -> list[int]:
-        return numbers.choices(range(engine.model_config.get_vocab_size()), k=count)
 
-    def timed(prompts: list[list[int]], count: int) -> tuple[float, list[list[int]]]:
-        greedy = SamplingParams(temperature=0, max_tokens=count, ignore_eos=True, detokenize=False)
-        requests, times = [{"prompt_token_ids": x} for x in prompts], []
-        for _ in range(1 + repeats):  # The first run compiles kernels.
-            if not engine.reset_prefix_cache():
-                raise SystemExit("the prefix cache could not be emptied")
-            start = time.perf_counter()
-            results = engine.generate(requests, greedy, use_tqdm=False)
-            times.append(time.perf_counter() - start)
-        return statistics.median(times[1:]), [list(x.outputs[0].token_ids[:2]) for x in results]
+def _requests(workload: str, sizes: Sizes) -> tuple[Tokens, int]:
+    """The prompts, and how many tokens each asks for."""
+    vocabulary = range(_engine.model_config.get_vocab_size())
+    draw = functools.partial(random.Random(0).choices, vocabulary)
+    if workload == "shared prefix":
+        prefix = draw(k=sizes.prefix)
+        prompts = [prefix + draw(k=sizes.suffix) for _ in range(sizes.requests)]
+        return prompts, sizes.decoded_after_prefix
+    prompts = [draw(k=sizes.prompt) for _ in range(sizes.requests)]
+    return prompts, 1 if workload == "prompts" else sizes.decoded
 
-    unrelated, prefix = [draw(sizes.prompt) for _ in range(sizes.requests)], draw(sizes.prefix)
-    related = [prefix + draw(sizes.suffix) for _ in range(sizes.requests)]
-    prompts = timed(unrelated, 1)[0]
-    whole, tokens = timed(unrelated, sizes.decoded)
-    shared, more_tokens = timed(related, sizes.decoded_after_prefix)
-    return Result([prompts, whole - prompts, shared], tokens + more_tokens)
+
+def _timed(workload: str, sizes: Sizes) -> tuple[float, Tokens]:
+    """Seconds, and each request's first two tokens, of which a decode step makes the second."""
+    from vllm import SamplingParams
+
+    prompts, count = _requests(workload, sizes)
+    greedy = SamplingParams(temperature=0, max_tokens=count, ignore_eos=True, detokenize=False)
+    if not _engine.reset_prefix_cache():
+        raise SystemExit("the prefix cache could not be emptied")
+    start = time.perf_counter()
+    results = _engine.generate([{"prompt_token_ids": x} for x in prompts], greedy, use_tqdm=False)
+    return time.perf_counter() - start, [list(x.outputs[0].token_ids[:2]) for x in results]
+
+
+@contextlib.contextmanager
+def _engines(
+    contenders: Sequence[str], model: dict[str, Any], sizes: Sizes, changes: Any
+) -> Iterator[dict[str, Executor]]:
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+        names, spawn = ["LlamaForCausalLM"], multiprocessing.get_context("spawn")
+        config = transformers.LlamaConfig(num_hidden_layers=8, architectures=names, **model)
+        config.save_pretrained(folder)
+        engines: dict[str, Executor] = {
+            x: stack.enter_context(ProcessPoolExecutor(1, spawn)) for x in contenders
+        }
+        for started in [y.submit(_start, x, folder, sizes, changes) for x, y in engines.items()]:
+            started.result()
+        yield engines
+
+
+def _report(engines: Mapping[str, Executor], sizes: Sizes, repeats: int) -> None:
+    """The engines take turns, so that a drift in the card's or the host's speed hits all alike."""
+    runs = collections.defaultdict(list)
+    for _, workload, name in itertools.product(range(repeats), _WORKLOADS, engines):
+        runs[name, workload].append(engines[name].submit(_timed, workload, sizes).result())
+
+    def seconds(name: str) -> list[float]:
+        prompts, whole, shared = (
+            statistics.median(x for x, _ in runs[name, w]) for w in _WORKLOADS
+        )
+        return [prompts, whole - prompts, shared]
+
+    def tokens(name: str) -> Tokens:
+        return [x for workload in _WORKLOADS[1:] for x in runs[name, workload][0][1]]
+
+    print(f"| backend | prompts | decode | shared prefix | same first two tokens |\n{'|---' * 5}|")
+    baseline = next(iter(engines))
+    for name in engines:
+        pairs = zip(seconds(name), seconds(baseline), strict=True)
+        cells = " | ".join(f"{own:.3f} s, {base / own:.3f}x" for own, base in pairs)
+        same = [a == b for a, b in zip(tokens(name), tokens(baseline), strict=True)]
+        print(f"| {name} | {cells} | {statistics.mean(same):.0%} |", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "contenders", nargs="*", default=["FLASH_ATTN", "TRITON_ATTN", "ACCEL", "ACCEL:int8"],
+        "contenders", nargs="*", default=["FLASH_ATTN", "ACCEL", "ACCEL:int8"],
         metavar="BACKEND[:CACHE_DTYPE]",
     )  # fmt: skip
     parser.add_argument("--repeats", type=int, default=3)
@@ -105,24 +158,8 @@ def main() -> None:
         parser.error("--repeats: expected at least 1")
     model, sizes = (TINY, _TINY) if arguments.tiny else (LLAMA_3_8B, _FULL)
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # `apply_model` cannot cross processes.
-
-    results = []
-    with tempfile.TemporaryDirectory() as folder:
-        names = ["LlamaForCausalLM"]
-        config = transformers.LlamaConfig(num_hidden_layers=8, architectures=names, **model)
-        config.save_pretrained(folder)
-        for contender in arguments.contenders:  # vLLM keeps state for the life of a process.
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-                task = contender, folder, sizes, arguments.repeats, arguments.set
-                results.append(pool.submit(_measure, *task).result())
-
-    print("| backend | prompts | decode | shared prefix | same first two tokens |")
-    print("|---" * 5 + "|")
-    for contender, result in zip(arguments.contenders, results, strict=True):
-        pairs = zip(result.seconds, results[0].seconds, strict=True)
-        cells = " | ".join(f"{own:.2f} s, {base / own:.2f}x" for own, base in pairs)
-        same = [a == b for a, b in zip(result.tokens, results[0].tokens, strict=True)]
-        print(f"| {contender} | {cells} | {statistics.mean(same):.0%} |")
+    with _engines(arguments.contenders, model, sizes, arguments.set) as engines:
+        _report(engines, sizes, arguments.repeats)
 
 
 if __name__ == "__main__":
