@@ -65,6 +65,11 @@ def _registers(device: Device) -> int:
     return _floor(capabilities(device).thread_registers + 1)
 
 
+def _programs_for_bandwidth(device: Device, in_flight: int) -> int:
+    """How many programs, each waiting for `in_flight` bytes, saturate a compute unit's share."""
+    return -(-capabilities(device).unit_bandwidth * _LATENCY_NS // in_flight)
+
+
 def _splitk(device: Device, key: TuningKey) -> Iterator[Config]:
     """Decode must keep enough bytes in flight, and if quantised also enough warps at work."""
     arch, lanes, registers = capabilities(device), device.warp_size, _registers(device)
@@ -96,7 +101,7 @@ def _splitk(device: Device, key: TuningKey) -> Iterator[Config]:
         in_flight = keys * key_bytes(key) * max(ahead, 1)
         # With no pipeline, one program loads while another computes.
         fewest = _BUSY_THREADS // threads if is_quantised and ahead else 1 if ahead else 2
-        wanted = max(fewest, -(-arch.unit_bandwidth * _LATENCY_NS // in_flight))
+        wanted = max(fewest, _programs_for_bandwidth(device, in_flight))
         programs = min(wanted, _floor(device.shared_memory / (in_flight + 4 * rows * width)), 8)
         yield Config(rows, keys, threads // lanes, stages, programs, options, piece or WHOLE_HEAD)
         if threads < 4 * lanes:
@@ -164,7 +169,10 @@ def _flash(device: Device, tiles: _Tensors, fields: dict[str, Any]) -> Iterator[
         while step > 2 * MIN_TILE and live(step) > 0.75 * registers:
             step //= 2
         # Of two programs on a compute unit, one has the matrix units while the other has a softmax.
-        if tiles.sums > 1 and 2 * shared(64, step, 2) <= device.shared_memory:
+        has_two = tiles.sums > 1 and 2 * shared(64, step, 2) <= device.shared_memory
+        # Asynchronous products lose more from a step under 64 than from a single warp group.
+        is_cramped = dim <= 128 and shared(owned, min(step, 64), 2) > device.shared_memory
+        if has_two or (arch.has_async_mma and is_cramped):
             owned, warps = 64, 4
     while shared(owned, step, 2) > device.shared_memory and owned > MIN_TILE:
         if step > MIN_TILE and 4 * step > owned:
@@ -195,12 +203,22 @@ def _flash(device: Device, tiles: _Tensors, fields: dict[str, Any]) -> Iterator[
             return
 
 
+def _wgmma_loop(device: Device, rows: int) -> Iterator[Config]:
+    """The Gluon loop keeps no decoded weights in shared memory, so it also suits a small one."""
+    flag, tiles = (("wgmma", True),), device.shared_memory // (128 * (2 * rows + 128 // 2))
+    if 64 < rows <= 256 and tiles >= 2:
+        yield Config(rows, 128, 8, min(tiles, 3), 1, flag, 128)
+    elif rows == 64 and tiles < 8:  # The portable kernel's two programs take as much as 8 tiles.
+        yield Config(rows, 128, 4, 2, 2, flag, 128)
+
+
 def _matmul(device: Device, fields: dict[str, Any]) -> Iterator[Config]:
     """Decoding the weights limits a matmul, so each thread decodes as many as it can hold."""
     arch, registers = capabilities(device), _registers(device)
     is_x_scaled, rows = fields["activations"] == "scaled", fields["rows"]
-    if arch.has_wgmma and not is_x_scaled and fields["weights"] == "4-bit" and 64 < rows <= 256:
-        yield Config(rows, 128, 8, 3, 1, (("wgmma", True),), 128)
+    bits = int(fields["weights"].removesuffix("-bit"))
+    if arch.has_wgmma and not is_x_scaled and bits == 4:
+        yield from _wgmma_loop(device, rows)
     is_native = is_x_scaled and arch.scaled_mma is not None
     options: Options = (("dot_scaled", True),) * is_native
     most_rows = 128 if arch.has_async_copy or is_native else 64
@@ -215,11 +233,23 @@ def _matmul(device: Device, fields: dict[str, Any]) -> Iterator[Config]:
     weights = registers // 2 if arch.has_async_copy else registers // 4 // arch.tile_copies
     depth = min(threads * weights // max(rows, columns), 256)
     stages = 3 if arch.has_async_copy else 1
-    while depth > 64 and (2 * rows + columns) * depth * stages > device.shared_memory:
-        depth //= 2
     programs = _floor(
         arch.unit_registers // threads // (registers // 2 if rows == 16 else registers)
     )
+
+    def shared(columns: int) -> int:
+        """With few rows: two tiles of x, and two of the weights with a scale for every 32."""
+        return 2 * depth * (2 * rows + columns * (32 * bits + 8) // 256)
+
+    if arch.has_async_copy and rows < 64:
+        in_flight = 2 * depth * columns * bits // 8
+        wanted = max(_BUSY_THREADS // threads, _programs_for_bandwidth(device, in_flight))
+        programs = min(programs, wanted, _floor(device.shared_memory / shared(columns)))
+        if programs == 1 and shared(2 * columns) <= device.shared_memory:
+            columns, threads = 2 * columns, 2 * threads  # Two programs in one share their x.
+    else:
+        while depth > 64 and (2 * rows + columns) * depth * stages > device.shared_memory:
+            depth //= 2
     while True:
         warps = threads // device.warp_size
         yield Config(rows, columns, warps, stages, min(programs, 4), options, max(depth, 32))
