@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 from vllm import envs
+from vllm.config import get_current_vllm_config_or_none
 from vllm.platforms import current_platform
 from vllm.v1.attention.backend import AttentionImpl, AttentionType
 
@@ -41,6 +42,9 @@ class AccelImpl(AttentionImpl):  # type: ignore[misc]
             self._options["window"] = sliding_window - 1, sliding_window - 1
         if envs.VLLM_BATCH_INVARIANT:  # With one split, chunking a prompt changes no bit either.
             self._options.update(batch_invariant=True, num_splits=1)
+        # A KV connector may send each head's rows to a different rank.
+        config = get_current_vllm_config_or_none()
+        self._may_regroup = config is not None and config.kv_transfer_config is None
         # Making the views takes longer than a decode call. The keys are weak, because vLLM frees
         # the cache that it profiles with.
         self._views = WeakIdKeyDictionary()
@@ -96,7 +100,7 @@ class AccelImpl(AttentionImpl):  # type: ignore[misc]
     def _new_views(self, layer: Any, kv_cache: Tensor) -> tuple[Cache, Cache]:
         dims = self.head_size, layer.head_size_v
         if rows := OWN_DTYPES.get(self.kv_cache_dtype):
-            return rows.views(kv_cache, *dims)
+            return rows.views(kv_cache, *dims, self._may_regroup)
         if dtype := FP8_DTYPES.get(self.kv_cache_dtype):
             k, v = plain_views(kv_cache.view(dtype), *dims)
             return accel.QuantizedKV(k, layer._k_scale), accel.QuantizedKV(v, layer._v_scale)

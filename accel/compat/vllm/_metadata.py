@@ -52,10 +52,19 @@ class AccelMetadataBuilder(AttentionMetadataBuilder):  # type: ignore[misc]
         self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False
     ) -> AccelMetadata:
         step = common_attn_metadata
-        if isinstance(step.causal, Tensor):
-            raise NotImplementedError("the ACCEL backend needs one value of causal for a batch")
-        prefixes = self._prefixes.of(step) if self._prefixes else None
-        return AccelMetadata(
-            step.num_actual_tokens, step.query_start_loc, step.max_query_len, step.seq_lens,
-            step.block_table_tensor, step.causal, prefixes,
-        )  # fmt: skip
+        return _metadata(step, self._prefixes.of(step) if self._prefixes else None)
+
+    def build_for_cudagraph_capture(self, common_attn_metadata: Any) -> AccelMetadata:
+        """A graph always takes prefixes, since some of the steps that replay it will have them."""
+        step = common_attn_metadata
+        prefixes = self._prefixes.for_graph(len(step.seq_lens)) if self._prefixes else None
+        return _metadata(step, prefixes)
+
+
+def _metadata(step: Any, prefixes: Tensor | None) -> AccelMetadata:
+    if isinstance(step.causal, Tensor):
+        raise NotImplementedError("the ACCEL backend needs one value of causal for a batch")
+    return AccelMetadata(
+        step.num_actual_tokens, step.query_start_loc, step.max_query_len, step.seq_lens,
+        step.block_table_tensor, step.causal, prefixes,
+    )  # fmt: skip

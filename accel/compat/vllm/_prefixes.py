@@ -1,4 +1,4 @@
-"""A step's shared prefixes, kept while the same requests are known to go on decoding."""
+"""A step's shared prefixes. The search is some sixty launches, so the host skips it if it can."""
 
 from typing import Any, NamedTuple
 
@@ -12,13 +12,48 @@ from accel._calls.prefixes import COLUMNS
 _MOST_ENTRIES = 1 << 20
 
 
-class _Decodes(NamedTuple):
-    """A batch in which no request is still reading its prompt, as the host knows it."""
+class _Batch(NamedTuple):
+    """A step as the host knows it, with an entry for each request."""
 
-    rows: int
-    """The batch size, with a CUDA graph's padding."""
     requests: list[int]
+    """Indices into the runner's table of requests, which reuses them."""
+    has_prompt: list[bool]
+    cached: list[int]
+    """The lengths before the step."""
     lengths: list[int]
+
+
+def _on_host(step: Any) -> _Batch | None:
+    known = step.req_idx, step.is_prefilling, step.seq_lens_cpu_upper_bound
+    if any(x is None for x in known):
+        return None
+    requests, has_prompt, lengths = (x.tolist()[: len(step.req_idx)] for x in known)
+    starts = step.query_start_loc_cpu.tolist()
+    cached = [n - (starts[i + 1] - starts[i]) for i, n in enumerate(lengths)]
+    return _Batch(requests, has_prompt, cached, lengths)
+
+
+class _Hits:
+    """The requests that began with a hit in the prefix cache. Of two that share a page, one did.
+
+    A hit that goes unnoticed costs only speed, as each request then reads its own prefix.
+    """
+
+    def __init__(self) -> None:
+        self._hits: set[int] = set()
+        self._prompt_lengths: dict[int, int] = {}
+
+    def has_any(self, batch: _Batch) -> bool:
+        for request, has_prompt, cached, length in zip(*batch, strict=True):
+            if has_prompt:
+                if not cached:
+                    self._hits.discard(request)
+                elif cached != self._prompt_lengths.get(request):  # Not the prompt's next chunk.
+                    self._hits.add(request)
+                self._prompt_lengths[request] = length
+            else:
+                self._prompt_lengths.pop(request, None)
+        return not self._hits.isdisjoint(batch.requests)
 
 
 class Prefixes:
@@ -26,33 +61,43 @@ class Prefixes:
 
     def __init__(self, most_rows: int, page_size: int, device: torch.device) -> None:
         self._buffer = torch.zeros(most_rows, COLUMNS, dtype=torch.int32, device=device)
-        self._page_size = page_size
-        self._last: _Decodes | None = None
+        self._page_size, self._hits = page_size, _Hits()
+        self._rows = 0  # The rows of the buffer that are in use. The others are zero.
+        self._last: _Batch | None = None
+
+    def for_graph(self, rows: int) -> Tensor | None:
+        """Prefixes for a capture. They are empty, as those of the last step suit no other batch."""
+        self._clear()
+        return self._view(rows)
+
+    def _view(self, rows: int) -> Tensor | None:
+        return self._buffer[:rows] if 1 < rows <= len(self._buffer) else None
+
+    def _clear(self) -> None:
+        if self._rows:
+            self._buffer.zero_()
+        self._rows = 0
 
     def of(self, step: Any) -> Tensor | None:
-        """`step` is vLLM's `CommonAttentionMetadata`."""
-        rows, (before, after) = len(step.seq_lens), _before_and_after(step)
-        # Decoding never changes a full page, and a new request in an old one's row has a prompt.
-        is_unchanged = before is not None and before == self._last
-        self._last = after
-        if not is_unchanged:
-            self._buffer.zero_()  # A drafter's graph may read more rows than this step has.
-        if not 1 < rows <= len(self._buffer):
-            return None
-        if not is_unchanged:
+        """`step` is vLLM's `CommonAttentionMetadata`. None means that nothing is shared."""
+        rows, batch = len(step.seq_lens), _on_host(step)
+        prefixes = self._view(rows) if batch is None or self._hits.has_any(batch) else None
+        is_unchanged = rows == self._rows and _goes_on_decoding(self._last, batch)
+        self._last = batch
+        if is_unchanged:
+            return prefixes
+        self._clear()  # A graph reads the buffer even if nothing is shared.
+        if prefixes is not None:
+            self._rows = rows
             width = min(step.max_seq_len // self._page_size, _MOST_ENTRIES // rows)
             pages = step.block_table_tensor[:, :width]
             cached = step.seq_lens - step.query_start_loc.diff()
-            self._buffer[:rows] = accel.find_prefixes(pages, cached, self._page_size)
-        return self._buffer[:rows]
+            prefixes.copy_(accel.find_prefixes(pages, cached, self._page_size))
+        return prefixes
 
 
-def _before_and_after(step: Any) -> tuple[_Decodes, _Decodes] | tuple[None, None]:
-    """The batch before and after this step's tokens, if the step is known to hold only decodes."""
-    requests, lengths, has_prompt = step.req_idx, step.seq_lens_cpu_upper_bound, step.is_prefilling
-    if requests is None or lengths is None or has_prompt is None or has_prompt.any():
-        return None, None
-    count = len(requests)
-    after = _Decodes(len(step.seq_lens), requests.tolist(), lengths[:count].tolist())
-    cached = lengths[:count] - step.query_start_loc_cpu.diff()[:count]
-    return after._replace(lengths=cached.tolist()), after
+def _goes_on_decoding(last: _Batch | None, batch: _Batch | None) -> bool:
+    """Decoding never changes a full page, and a new request in an old one's place has a prompt."""
+    if last is None or batch is None or any(last.has_prompt) or any(batch.has_prompt):
+        return False
+    return (batch.requests, batch.cached) == (last.requests, last.lengths)

@@ -2,6 +2,8 @@
 
 A row holds one head of one token: K and then V. In accel's own formats, K's scales and V's scales
 follow, and the row is padded so that every row's codes are aligned for the kernels' widest loads.
+Such rows straddle cache lines. So where a token's rows are adjacent, they can be regrouped: the K
+of all its heads, then their V, and then the scales.
 """
 
 from typing import NamedTuple
@@ -34,9 +36,15 @@ class QuantizedRows(NamedTuple):
     def row_bytes(self, k_dim: int, v_dim: int) -> int:
         return sum(self._widths(k_dim, v_dim))
 
-    def views(self, cache: Tensor, k_dim: int, v_dim: int) -> tuple[Cache, Cache]:
-        rows = cache.transpose(1, 2).view(torch.uint8)
-        k, v, k_scales, v_scales, _ = rows.split(self._widths(k_dim, v_dim), -1)
+    def views(
+        self, cache: Tensor, k_dim: int, v_dim: int, may_regroup: bool
+    ) -> tuple[Cache, Cache]:
+        rows, widths = cache.transpose(1, 2).view(torch.uint8), self._widths(k_dim, v_dim)
+        heads, parts = rows.shape[2], rows.split(widths, -1)
+        if may_regroup and rows.stride(2) == sum(widths):
+            runs = rows.flatten(2).split([heads * width for width in widths], -1)
+            parts = tuple(x.view(part.shape) for x, part in zip(runs, parts, strict=True))
+        k, v, k_scales, v_scales, _ = parts
         dtype, name = self.format.scale_dtypes[0], self.format.name
         return (
             accel.QuantizedKV(k, k_scales.view(dtype), name),
