@@ -2,7 +2,7 @@
 
 import argparse
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import torch
@@ -11,9 +11,10 @@ from accel._cli import pool
 from accel._platform.device import Device, describe
 from accel._samples.workload import Workload
 from accel._tuning import model
+from accel._tuning.config import Config
 from accel._tuning.kernels import format_key
 from accel.op_builder.common.hooks import TuningTask
-from accel.op_builder.common.tuning import FINAL_REPEATS
+from accel.op_builder.common.tuning import FINALISTS
 from accel.op_builder.flash_attn import tune as flash
 from accel.op_builder.scaled_matmul import tune as matmul
 from accel.op_builder.splitk_attn import tune as splitk
@@ -43,34 +44,44 @@ def _tasks(op: str, device: Device) -> Iterator[tuple[str, TuningTask]]:
                 yield format_key(task.key), task
 
 
-def _row(task: TuningTask, device: Device) -> str:
-    tuner = task.start(device, DEVICE)
-    best = tuner.best(task.jobs, math.inf)
-    tuned = best and tuner.microseconds(best, FINAL_REPEATS)
-    estimate = tuner.in_use(model.estimate(device, task.op, task.key).configs)
-    estimated = tuner.microseconds(estimate, FINAL_REPEATS)
-    if not (tuned and estimated):
-        return f"{tuned or '-'} | {estimated or '-'} | - | {best}"
-    return f"{tuned:.1f} | {estimated:.1f} | {tuned / estimated:.2f}x | {best}"
+def _estimate(task: TuningTask, device: Device) -> Config:
+    configs = model.estimate(device, task.op, task.key).configs
+    return task.start(device, DEVICE).in_use(configs)
+
+
+def _row(task: TuningTask, cards: Sequence[Device]) -> str:
+    """For each card, the estimate beside the best setting whose programs all fit in a unit."""
+    tuner, cells = task.start(cards[0], DEVICE), []
+    ranked = tuner.ranked(task.jobs, math.inf)
+    shared = {x: task.jobs[x].compile(cards[0]).metadata.shared for x in set(ranked.values())}
+    for card in cards:
+        room = card.shared_memory if card != cards[0] else math.inf
+        fitting = [x for x, built in ranked.items() if x.programs_per_unit * shared[built] <= room]
+        estimate = _estimate(task, card)
+        times = tuner.in_turns([*fitting[:FINALISTS], estimate])
+        tuned, estimated = min(times[x] for x in fitting[:FINALISTS]), times[estimate]
+        cells.append(f"{tuned:.1f} | {estimated:.1f} | {tuned / estimated:.2f}x")
+    return " | ".join(cells)
 
 
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ops", nargs="+", choices=OPS, default=OPS)
-    parser.add_argument("--shared-memory", type=int, help="bytes that the card claims to have")
+    parser.add_argument("--shared-memory", type=int, default=100_000, help="a smaller card's bytes")
     arguments = parser.parse_args()
     device = describe(DEVICE)
-    device = replace(device, shared_memory=arguments.shared_memory or device.shared_memory)
+    cards = device, replace(device, shared_memory=arguments.shared_memory)
     tasks = [task for op in arguments.ops for task in _tasks(op, device)]
     with pool.compilers(pool.default_workers()) as compilers:
         jobs = [job for _, task in tasks for job in task.jobs.values()]
         for fault in filter(None, compilers.map(pool.compile_job, jobs, [device] * len(jobs))):
             raise SystemExit(f"a setting does not compile: {fault}")
-    print(f"{device.name}, with {device.shared_memory} bytes of shared memory, microseconds\n")
-    print(f"| case | tuned | estimated | speed | the tuned setting |\n{'|---' * 5}|")
+    print(f"{device.name}, microseconds\n")
+    columns = (f"tuned in {card.shared_memory} bytes | estimated | speed" for card in cards)
+    print(f"| case | {' | '.join(columns)} |\n{'|---' * 7}|")
     for name, task in tasks:
-        print(f"| {name} | {_row(task, device)} |", flush=True)
+        print(f"| {name} | {_row(task, cards)} |", flush=True)
 
 
 if __name__ == "__main__":

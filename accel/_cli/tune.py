@@ -20,7 +20,7 @@ from accel._tuning.kernels import format_key
 from accel._tuning.lookup import find_row, user_table
 from accel._tuning.table import Row
 from accel.op_builder.common import triton_support
-from accel.op_builder.common.tuning import FINAL_REPEATS, Tuner
+from accel.op_builder.common.tuning import Tuner
 from accel.op_builder.registry import OP_BUILDERS, find_plugin
 from . import flags, pool
 
@@ -57,7 +57,7 @@ def _save(path: Path, device: Device, row: Row) -> None:
 
 def _against_current(tuner: Tuner, best: Config, current: Config) -> tuple[Config, str]:
     """The setting to save, which is never slower than the one in use, and a note of the gain."""
-    before, after = (tuner.microseconds(config, FINAL_REPEATS) for config in (current, best))
+    before, after = map(tuner.in_turns([current, best]).get, (current, best))
     if before is None or after is None:
         return best, "the setting in use could not be timed"
     if before < after or best == current:

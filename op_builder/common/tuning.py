@@ -1,6 +1,7 @@
 """The base of the tuners, which find the fastest correct setting for one tuning key."""
 
 import abc
+import statistics
 import time
 from collections.abc import Iterable, Sequence
 
@@ -12,8 +13,8 @@ from accel._platform.vendors import find_vendor
 from accel._tuning.config import Config
 from accel._tuning.kernels import honoured
 
-FINAL_REPEATS = 9
-_FINALISTS = 4
+FINALISTS = 4
+_TURNS, _REPEATS_IN_A_TURN = 4, 3
 
 
 def likely_options(op: str, device: Device) -> list[Options]:
@@ -40,7 +41,15 @@ class Tuner(abc.ABC):
         return [compiled]
 
     def best(self, configs: Iterable[Config], deadline: float) -> Config | None:
-        """Raises TimeoutError at the deadline, as a partial search could choose a poor setting."""
+        # The leaders are often within the noise of a short timing, so time them again.
+        final = self.in_turns(list(self.ranked(configs, deadline))[:FINALISTS])
+        return min(final, key=final.__getitem__, default=None)
+
+    def ranked(self, configs: Iterable[Config], deadline: float) -> dict[Config, Config]:
+        """Each usable launch with the setting that it was compiled from, the fastest first.
+
+        Raises TimeoutError at the deadline, as a partial search could choose a poor setting.
+        """
         times = {}
         for compiled in configs:
             if time.monotonic() > deadline:
@@ -51,8 +60,14 @@ class Tuner(abc.ABC):
             for config in self.launches(compiled):
                 if (microseconds := self.microseconds(config, repeats=2)) is None:
                     break
-                times[config] = microseconds
-        # The leaders are often within the noise of a short timing, so time them again.
-        finalists = sorted(times, key=times.__getitem__)[:_FINALISTS]
-        final = {x: us for x in finalists if (us := self.microseconds(x, FINAL_REPEATS))}
-        return min(final, key=final.__getitem__, default=None)
+                times[config, compiled] = microseconds
+        return dict(sorted(times, key=times.__getitem__))
+
+    def in_turns(self, configs: Sequence[Config]) -> dict[Config, float]:
+        """Median times of the usable `configs`. A card at its power limit favours the first."""
+        turns = [
+            {x: self.microseconds(x, _REPEATS_IN_A_TURN) for x in configs[:: (-1) ** turn]}
+            for turn in range(_TURNS)
+        ]
+        times = {x: [us for turn in turns if (us := turn[x])] for x in configs}
+        return {x: statistics.median(each) for x, each in times.items() if len(each) == _TURNS}
