@@ -20,7 +20,7 @@ import accel
 from accel._calls.attention import AttentionCall
 from accel._calls.validate import validate
 from accel._platform import cpu
-from accel._quant.kv import data_of
+from accel._quant.cache import data_of
 from accel._samples.timing import copies_for_cold_cache, distinct_calls
 from accel._samples.workload import Workload
 from accel.kernels.fallback import ipex

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 import accel
-from accel._quant.kv import data_of
+from accel._quant.cache import data_of
 from accel._samples.timing import Thunk, device_microseconds, distinct_calls, host_microseconds
 from accel._samples.workload import Workload
 from benchmarks.cases import CASES

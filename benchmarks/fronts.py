@@ -8,7 +8,7 @@ from collections.abc import Callable
 from torch import Tensor
 
 from accel._calls.attention import AttentionCall
-from accel._quant.kv import data_of
+from accel._quant.cache import data_of
 from accel._samples.workload import Workload
 from accel.compat import xformers
 from accel.compat.flash_attn import flash_attn_with_kvcache

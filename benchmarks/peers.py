@@ -18,7 +18,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import accel
 from accel._calls.attention import AttentionCall
-from accel._quant.kv import Cache, data_of, parts_of
+from accel._quant.cache import Cache, data_of, parts_of
 from accel._samples.workload import Workload
 
 Prepare = Callable[[AttentionCall], Callable[[], Tensor]]

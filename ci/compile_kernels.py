@@ -14,11 +14,13 @@ from pathlib import Path
 from accel._cli import pool
 from accel._platform import env
 from accel._tuning.lookup import tuned_devices
+from accel.kernels.runtime.kernel import TRITON_VERSION
 from accel.op_builder.registry import OP_BUILDERS
 from ci import resources
 
 
-def is_kept(name: str) -> bool:
+def is_kept(variant: str, triton: tuple[int, ...] = TRITON_VERSION) -> bool:
+    name = f"{variant}, on Triton {'.'.join(map(str, triton))}"
     lines = Path(__file__).with_name("kept_spills.txt").read_text("utf-8").splitlines()
     return any(re.match(line, name) for line in lines if line and not line.startswith("#"))
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from accel._accelerators.lookup import op_finder
 from accel._calls.attention import AttentionCall
-from accel._quant.kv import Cache
+from accel._quant.cache import Cache
 from accel.op_builder.attention.backends.base import Plan
 from accel.op_builder.attention.op import AttentionOp
 

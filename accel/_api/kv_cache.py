@@ -9,8 +9,9 @@ from torch import Tensor
 from accel._accelerators.lookup import op_finder
 from accel._common.checks import FLOATS
 from accel._quant.allocate import DeviceLike, Scale, allocate, check_cache_shape
+from accel._quant.cache import Cache
 from accel._quant.formats import FP8_FORMATS
-from accel._quant.kv import Cache, QuantizedKV
+from accel._quant.kv import QuantizedKV
 from accel.op_builder.kv_cache.op import KVCacheOp
 
 _op = op_finder("kv_cache", KVCacheOp())

@@ -14,7 +14,8 @@ from accel._common.checks import (
     check_tensor,
     check_writable,
 )
-from accel._quant.kv import Cache, QuantizedKV, check_own_scales, parts_of
+from accel._quant.cache import Cache, parts_of
+from accel._quant.kv import QuantizedKV, check_own_scales
 from .validate import check_cache
 
 

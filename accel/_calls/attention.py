@@ -6,8 +6,8 @@ from typing import Any, Literal, NamedTuple, TypedDict, get_type_hints
 import torch
 from torch import Tensor
 
+from accel._quant.cache import Cache, parts_of
 from accel._quant.formats import Encoding
-from accel._quant.kv import Cache, parts_of
 
 Window = tuple[int | None, int | None]
 Result = tuple[Tensor, Tensor | None]

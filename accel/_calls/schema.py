@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from accel._quant.kv import format_of, from_parts
+from accel._quant.cache import format_of, from_parts
 from .attention import INPUTS, SCALAR_TYPES, AttentionCall, tensors_of
 from .validate import window_sides
 

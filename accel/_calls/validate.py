@@ -21,8 +21,9 @@ from accel._common.torch_state import (
     context_needs,
     has_tangents,
 )
+from accel._quant.cache import Cache, encoding_of
 from accel._quant.formats import FP8_FORMATS
-from accel._quant.kv import Cache, QuantizedKV, encoding_of
+from accel._quant.kv import QuantizedKV
 from .attention import (
     OPTION_TENSORS,
     QUANTIZED,

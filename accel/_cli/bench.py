@@ -9,7 +9,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import accel
 from accel._calls.attention import AttentionCall
-from accel._quant.kv import Cache
+from accel._quant.cache import Cache
 from accel._samples.timing import Thunk, device_microseconds, distinct_calls
 from accel.op_builder.attention.compare import reference_output
 from accel.op_builder.common.accuracy import TOLERANCE, relative_error

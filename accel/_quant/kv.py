@@ -1,4 +1,4 @@
-"""`QuantizedKV`, and helpers that treat plain and quantised caches alike."""
+"""`QuantizedKV`: a cache of codes and scales that can be indexed, copied and saved."""
 
 from __future__ import annotations
 
@@ -10,7 +10,6 @@ from torch import Tensor
 
 from accel._common.aliasing import guard_offsets
 from accel._common.checks import (
-    check_number,
     check_saved_version,
     check_shape,
     check_tensor,
@@ -19,15 +18,14 @@ from accel._common.checks import (
 )
 from accel._common.torch_state import register_container
 from . import codec
+from .checks import checked_scales, named_format
 from .formats import (
     FORMATS,
     FP8_FORMATS,
     PER_HEAD,
     SCALE_KINDS,
-    TYPED_FORMATS,
     UNSCALED,
     Encoding,
-    Format,
     check_groups,
     check_head_size,
     find_format,
@@ -55,12 +53,12 @@ class QuantizedKV:
     def __init__(
         self, data: Tensor, scales: Tensor | float | None = None, format: str | None = None
     ) -> None:
-        found = _named_format(data, format)
+        found = named_format(data, format)
         self._data = data if data.dtype == found.dtype else data.view(found.dtype)
         self._format = found.name
         # True for a slice of a head whose per-token scale also serves the rest of the head.
         self._shares_scales = False
-        self._scales = _checked_scales(scales, self._data, found)
+        self._scales = checked_scales(scales, self._data, found)
         check_head_size("data", found, self.shape[-1], self.groups)
 
     @staticmethod
@@ -128,7 +126,7 @@ class QuantizedKV:
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point or dtype.itemsize < 2:
             raise TypeError(f"dtype: expected a float of 16 bits or more, got {dtype}")
-        return codec.decode(self._data, self._scales, _encoding(self), dtype)
+        return codec.decode(self._data, self._scales, own_encoding(self), dtype)
 
     def to(self, device: torch.device | str | int, *, non_blocking: bool = False) -> QuantizedKV:
         if isinstance(device, torch.dtype):
@@ -180,7 +178,7 @@ class QuantizedKV:
                 f"source: expected a QuantizedKV, got {type(source).__name__}; "
                 "accel.append_kv quantises and writes a tensor"
             )
-        if _encoding(source) != _encoding(target) or source.shape[-2:] != target.shape[-2:]:
+        if own_encoding(source) != own_encoding(target) or source.shape[-2:] != target.shape[-2:]:
             raise ValueError(f"source: expected the format and heads of {target}, got {source}")
         check_own_scales("index", target)
         data, scales, new_scales = source._data, target._scales, source._scales
@@ -215,7 +213,7 @@ class QuantizedKV:
         if scales is not None:
             scales = scales[heads] if scales.dim() == 1 else scales[(*outer, heads, columns)]
         is_cut = data.shape[-1] != self._data.shape[-1] and self.groups == 1
-        shares_scales = self._shares_scales or (is_cut and _encoding(self).per_token)
+        shares_scales = self._shares_scales or (is_cut and own_encoding(self).per_token)
         return assemble(data, scales, self._format, shares_scales)
 
     def _columns(self, elements: slice) -> tuple[slice, slice]:
@@ -240,7 +238,7 @@ class QuantizedKV:
     def __repr__(self) -> str:
         return (
             f"QuantizedKV({self._format}, shape={list(self.shape)}, groups={self.groups}, "
-            f"scales={_encoding(self).scales}, device={self.device})"
+            f"scales={own_encoding(self).scales}, device={self.device})"
         )
 
     def __getstate__(self) -> dict[str, Any]:
@@ -258,9 +256,6 @@ class QuantizedKV:
         self._shares_scales = bool(state["shares_scales"])
 
 
-Cache = Tensor | QuantizedKV
-
-
 def assemble(
     data: Tensor, scales: Tensor | None, format: str, shares_scales: bool = False
 ) -> QuantizedKV:
@@ -271,53 +266,7 @@ def assemble(
     return cache
 
 
-def parts_of(cache: Cache) -> tuple[Tensor, Tensor | None, str | None]:
-    """The data, scales and format. `from_parts` is the inverse."""
-    if isinstance(cache, QuantizedKV):
-        return cache._data, cache._scales, cache._format
-    return cache, None, None
-
-
-def data_of(cache: Cache) -> Tensor:
-    return cache._data if isinstance(cache, QuantizedKV) else cache
-
-
-def format_of(cache: Cache | None) -> str | None:
-    return cache._format if isinstance(cache, QuantizedKV) else None
-
-
-def from_parts(data: Tensor, scales: Tensor | None, format: str | None) -> Cache:
-    return data if format is None else assemble(data, scales, format)
-
-
-def normalised(cache: Cache) -> Cache:
-    """Wraps a bare fp8 tensor as a quantised cache with no scales."""
-    if isinstance(cache, Tensor) and cache.dtype in FP8_FORMATS:
-        return assemble(cache, None, FP8_FORMATS[cache.dtype])
-    return cache
-
-
-def encoding_of(cache: Cache) -> Encoding | None:
-    cache = normalised(cache)
-    return _encoding(cache) if isinstance(cache, QuantizedKV) else None
-
-
-def rearranged(cache: Cache, change: Callable[..., Tensor], *arguments: Any) -> Cache:
-    """Applies a function that only moves or zeroes tokens, to codes and scales alike.
-
-    torch.compile keeps a slice symbolic as one of the `arguments`, but not in a closure.
-    """
-    cache = normalised(cache)
-    if isinstance(cache, Tensor):
-        return change(cache, *arguments)
-    data, scales = cache._data, cache._scales
-    if scales is not None and scales.dim() > 1:
-        scales = change(scales, *arguments)
-    codes = change(data.view(torch.uint8), *arguments)  # Few of torch's kernels take fp8.
-    return assemble(codes.view(data.dtype), scales, cache._format)
-
-
-def check_own_scales(name: str, cache: Cache) -> None:
+def check_own_scales(name: str, cache: Tensor | QuantizedKV) -> None:
     if isinstance(cache, QuantizedKV) and cache._shares_scales:
         raise ValueError(
             f"{name}: this slice shares each token's scale with the rest of its head, which a "
@@ -337,69 +286,17 @@ def _rescaled(source: QuantizedKV, scales: Tensor, non_blocking: bool) -> Tensor
     device = scales.device if own.is_cpu else own.device
     source = source.to(device, non_blocking=non_blocking)
     scales = scales.to(device, non_blocking=non_blocking)
-    codes = codec.encode(source.dequantize(), _encoding(source), scales)[0].view(torch.uint8)
+    codes = codec.encode(source.dequantize(), own_encoding(source), scales)[0].view(torch.uint8)
     is_equal = own.to(device, non_blocking=non_blocking) == scales
     return torch.where(is_equal[:, None], source._data.view(torch.uint8), codes)
 
 
-def _encoding(cache: QuantizedKV) -> Encoding:
+def own_encoding(cache: QuantizedKV) -> Encoding:
     scales = cache._scales
     if scales is None:
         return Encoding(cache._format, UNSCALED)
     kind = PER_HEAD if scales.dim() == 1 else SCALE_KINDS[scales.dtype]
     return Encoding(cache._format, kind, cache.groups)
-
-
-def _named_format(data: Tensor, name: str | None) -> Format:
-    if isinstance(data, Tensor) and data.dtype.is_floating_point and data.dtype.itemsize > 1:
-        raise TypeError(
-            f"data: expected codes, got {data.dtype}. An unquantised cache takes no scales; "
-            "accel.quantize_kv quantises one"
-        )
-    check_tensor("data", data, (*TYPED_FORMATS, torch.uint8), data)
-    if data.dim() < 2:
-        raise ValueError(f"data: expected shape [..., heads, dim], got {list(data.shape)}")
-    if name is None:
-        if data.dtype == torch.uint8:
-            raise ValueError(f"format: raw bytes need one of {', '.join(FORMATS)}, got None")
-        name = TYPED_FORMATS[data.dtype]
-    format = find_format(name)
-    if data.dtype not in (format.dtype, torch.uint8):
-        raise TypeError(f"data: expected dtype {format.dtype} for {name}, got {data.dtype}")
-    return format
-
-
-def _checked_scales(scales: Tensor | float | None, data: Tensor, format: Format) -> Tensor | None:
-    if torch.float32 in format.scale_dtypes and not isinstance(scales, Tensor):
-        if scales is None:
-            return None
-        check_number("scales", scales)
-        if not torch.finfo(torch.float32).tiny <= scales < torch.finfo(torch.float32).max:
-            raise ValueError(
-                f"scales: expected a positive, finite number in fp32's range, got {scales}"
-            )
-        return data.new_full(data.shape[-2:-1], scales, dtype=torch.float32)
-
-    scales = check_tensor("scales", scales, format.scale_dtypes, data)
-    rows = list(data.shape[:-1])
-    if scales.dtype == torch.float32:
-        if scales.dim() <= 1 and scales.numel() in (1, rows[-1]):
-            return scales.expand(rows[-1])
-        if list(scales.shape) == rows:
-            return scales[..., None]
-        widths, others = [1], f"[], [heads={rows[-1]}], {rows} or "
-    elif format.group_size:
-        dim = format.per_byte * data.shape[-1]
-        check_head_size("data", format, dim, 1)
-        widths, others = [dim // format.group_size], ""
-    else:
-        widths, others = [2 * n for n in format.group_counts], ""
-    if list(scales.shape[:-1]) != rows or scales.shape[-1] not in widths:
-        shapes = " or ".join([str([*rows, width]) for width in widths])
-        raise ValueError(
-            f"scales: expected shape {others}{shapes} in {scales.dtype}, got {list(scales.shape)}"
-        )
-    return scales
 
 
 def _position(given: int | None, default: int, size: int) -> int:

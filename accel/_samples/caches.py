@@ -7,8 +7,9 @@ import torch
 
 from accel._quant import codec
 from accel._quant.allocate import DeviceLike, Scale, allocate
+from accel._quant.cache import encoding_of
 from accel._quant.formats import FORMATS
-from accel._quant.kv import QuantizedKV, encoding_of
+from accel._quant.kv import QuantizedKV
 
 _DISTINCT_TOKENS = 4099
 

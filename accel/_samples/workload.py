@@ -9,7 +9,7 @@ from torch import Tensor
 
 from accel._calls.attention import AttentionCall
 from accel._calls.prefixes import find_prefixes
-from accel._quant.kv import Cache, rearranged
+from accel._quant.cache import Cache, rearranged
 from .caches import CACHES, fill_randomly
 
 Call = TypeVar("Call")

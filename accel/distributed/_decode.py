@@ -9,7 +9,7 @@ from torch import Tensor
 from accel._api import attention as api
 from accel._common.checks import check_count
 from accel._common.torch_state import context_needs
-from accel._quant.kv import Cache
+from accel._quant.cache import Cache
 from ._collectives import all_gather
 
 _FOR_NEWEST_RANK = ("causal", "draft_mask", "draft_depths", "sinks")

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 import accel
-from accel._quant.kv import Cache
+from accel._quant.cache import Cache
 
 FORMATS: dict[str, dict[str, Any] | None] = {
     "bf16": None,

@@ -6,8 +6,8 @@ from dataclasses import replace
 from torch import Tensor
 
 from accel._calls.append import AppendCall, append_tensors, batch_of, capacity_of, mark_written
+from accel._quant.cache import Cache, encoding_of, parts_of
 from accel._quant.formats import FORMATS, PER_HEAD, Encoding
-from accel._quant.kv import Cache, encoding_of, parts_of
 from ..quant import storage
 from ..runtime.kernel import Constant, Kernel, Runtime
 from ..runtime.layout import element_layout

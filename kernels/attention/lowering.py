@@ -9,7 +9,7 @@ from torch import Tensor
 
 from accel._calls.attention import INPUTS, AttentionCall, AttentionSpec
 from accel._platform.device import Device
-from accel._quant.kv import parts_of
+from accel._quant.cache import parts_of
 from accel._tuning.config import MIN_TILE, Config
 from ..quant import storage
 from ..runtime.layout import element_layout

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from accel._calls.append import AppendCall, batch_of, capacity_of, is_packed
 from accel._quant import codec
-from accel._quant.kv import Cache, encoding_of, parts_of
+from accel._quant.cache import Cache, encoding_of, parts_of
 from .blockwise import accumulator
 
 _ELEMENTS = 1 << 22  # Maximum elements of K written at a time.

@@ -19,7 +19,7 @@ from accel._calls.attention import (
 from accel._calls.indices import INDICES
 from accel._calls.schema import flatten, unflatten
 from accel._common.torch_state import are_legacy_batched, context_needs, may_record_as_one
-from accel._quant.kv import format_of, from_parts, rearranged
+from accel._quant.cache import format_of, from_parts, rearranged
 from . import reference
 from .blocks import Attend, Parts, block_of, narrowed, terms_of
 from .blockwise import Blockwise, Piece, Total, accumulator, sum_pieces

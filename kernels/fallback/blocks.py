@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from accel._calls.attention import QUANTIZED, AttentionCall, AttentionSpec, Result
-from accel._quant.kv import Cache, normalised, rearranged
+from accel._quant.cache import Cache, normalised, rearranged
 from . import dropout
 from .blockwise import accumulator
 from .tiles import Tile

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from accel._calls.attention import AttentionCall, AttentionSpec, Result
-from accel._quant.kv import data_of
+from accel._quant.cache import data_of
 from . import sdpa
 from .blocks import Block
 

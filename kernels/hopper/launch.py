@@ -9,7 +9,7 @@ import triton.language as tl
 
 from accel._calls.attention import RANKS, SCORE_TERMS, AttentionCall, AttentionSpec
 from accel._platform.device import Device
-from accel._quant.kv import data_of, format_of, normalised
+from accel._quant.cache import data_of, format_of, normalised
 from accel._tuning.config import Config
 from ..attention import lowering
 from ..attention.arguments import WHOLE_CALL, Extras, Part, Strides

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from accel._quant.cache import Cache, encoding_of, parts_of
 from accel._quant.formats import FORMATS, Format
-from accel._quant.kv import Cache, encoding_of, parts_of
 from ..runtime.allocate import contiguous_strides
 from .library import Library, torch_parallel
 

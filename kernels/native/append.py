@@ -12,8 +12,8 @@ from accel._calls.append import (
     is_packed,
     mark_written,
 )
+from accel._quant.cache import Cache, encoding_of
 from accel._quant.formats import FORMATS
-from accel._quant.kv import Cache, encoding_of
 from . import abi
 from .library import APPEND
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from accel._calls.attention import INPUTS, QUANTIZED, RANKS, AttentionCall, AttentionSpec, Result
-from accel._quant.kv import data_of
+from accel._quant.cache import data_of
 from ..runtime.allocate import allocator
 from . import abi
 from .library import ATTENTION

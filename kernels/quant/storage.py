@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from accel._platform.device import Device
+from accel._quant.cache import Cache, parts_of
 from accel._quant.formats import E8M0, FORMATS, FP32, PER_HEAD, Encoding
-from accel._quant.kv import Cache, parts_of
 from accel._tuning.config import MIN_TILE
 from ..runtime.layout import Layout, element_layout, is_aligned_to, word_layout
 from ..runtime.sizes import MAX_BLOCK, next_power_of_2

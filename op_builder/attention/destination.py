@@ -10,7 +10,7 @@ from accel._calls.attention import AttentionCall, Result, tensors_of
 from accel._common.aliasing import guard_offsets
 from accel._common.checks import check_shape, check_tensor, check_writable
 from accel._common.torch_state import is_lazy, is_watched, shares_storage, transforms_active
-from accel._quant.kv import Cache
+from accel._quant.cache import Cache
 from . import traced
 from .backends.base import Plan
 from .dispatch import ATTENTION, as_call

@@ -15,7 +15,7 @@ from accel._calls.validate import validate
 from accel._common.torch_state import is_watched, transforms_active
 from accel._platform import env
 from accel._platform.device import describe
-from accel._quant.kv import Cache, data_of, parts_of
+from accel._quant.cache import Cache, data_of, parts_of
 from ..common.choice import choose, requested_backend
 from ..common.plan_cache import PlanCache
 from . import growth

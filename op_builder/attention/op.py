@@ -10,7 +10,7 @@ from torch import Tensor
 
 from accel._calls.attention import AttentionCall
 from accel._common.torch_state import autocast, is_any_autocast_enabled, transforms_active
-from accel._quant.kv import Cache
+from accel._quant.cache import Cache
 from . import destination, traced
 from . import merge as merging
 from .backends.base import Plan

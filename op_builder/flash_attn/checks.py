@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from accel._calls.attention import AttentionCall, with_qkv
-from accel._quant.kv import data_of
+from accel._quant.cache import data_of
 from accel._samples.workload import (
     Variation,
     Workload,

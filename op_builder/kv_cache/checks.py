@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from accel._calls.append import AppendCall
-from accel._quant.kv import Cache
+from accel._quant.cache import Cache
 from accel._samples.workload import Workload, as_given
 from ..common.accuracy import TOLERANCE, worst_error
 from ..common.hooks import Check

@@ -6,7 +6,8 @@ from torch import Tensor
 from accel._calls.append import AppendCall
 from accel._common.checks import FLOATS, check_count, check_tensor
 from accel._quant.allocate import Scale, allocate, check_cache_shape, measured_scale
-from accel._quant.kv import Cache, QuantizedKV, rearranged
+from accel._quant.cache import Cache, rearranged
+from accel._quant.kv import QuantizedKV
 from . import plan
 
 

@@ -20,7 +20,7 @@ from accel._common.aliasing import guard_offsets
 from accel._common.torch_state import GRADIENTS, context_needs, is_watched, transforms_active
 from accel._platform import env
 from accel._platform.device import describe
-from accel._quant.kv import data_of, encoding_of, format_of, from_parts
+from accel._quant.cache import data_of, encoding_of, format_of, from_parts
 from accel.kernels.fallback import append as torch_append
 from accel.kernels.native import append as native_append
 from accel.kernels.native import library

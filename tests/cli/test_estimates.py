@@ -87,6 +87,15 @@ def test_less_shared_memory_holds_fewer_programs():
     assert [row.config.programs_per_unit for row in rows] == [8, 4]
 
 
+@pytest.mark.parametrize("shared_memory", [60_000, 100_000, 150_000, H100.shared_memory])
+@pytest.mark.parametrize("rows", [64, 128, 256])
+def test_the_wgmma_loop_is_estimated_only_where_its_tiles_fit(rows, shared_memory):
+    key = ("weights", "4-bit"), ("activations", "16-bit"), ("rows", rows)
+    x = model.estimate(replace(H100, shared_memory=shared_memory), "scaled_matmul", key).config
+    tiles = x.num_stages * x.block_k * (2 * x.block_m + x.block_n // 2)
+    assert not x.has("wgmma") or tiles <= shared_memory
+
+
 def choose(usages, programs=1, card=H100):
     """Fits kernels with `usages`, and returns the index chosen, its programs and the compiles."""
     configs = [Config(16, 256 >> i, 4, 3, programs) for i in range(len(usages))]
@@ -136,6 +145,8 @@ def test_only_the_spills_that_are_named_are_kept():
     assert is_kept("gfx1100: flash_jvp, 8/2 heads of 128, bfloat16")
     assert not is_kept("gfx942: flash_jvp, 8/2 heads of 128, bfloat16")
     assert not is_kept("gfx1100: 32/8 heads of 128, bfloat16")
+    in_fp32 = "sm80: 64/8 heads of 128, float32"
+    assert [is_kept(in_fp32, triton) for triton in [(3, 6), (3, 9)]] == [False, True]
 
 
 @pytest.mark.parametrize(

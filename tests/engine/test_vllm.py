@@ -110,7 +110,8 @@ def test_prefixes_are_never_stale(events):
         step = scheduler.step(padding)
         found, table = prefixes.of(step), step.block_table_tensor
         replayed, beyond = in_graph.tensor_split([len(table)])
-        assert not beyond.any() and (found is None or found.data_ptr() == replayed.data_ptr())
+        assert not beyond.any()
+        assert found is None or found.data_ptr() == replayed.data_ptr()
         check_prefixes(replayed, table)
         expected = accel.find_prefixes(table, step.seq_lens, PAGE)
         assert torch.equal(replayed[:, PAGES], expected[:, PAGES])

@@ -10,7 +10,7 @@ from transformers.cache_utils import CacheLayerMixin
 from transformers.utils.import_utils import is_tracing
 
 import accel
-from accel._quant.kv import Cache, parts_of, rearranged
+from accel._quant.cache import Cache, parts_of, rearranged
 from accel.kernels.runtime.sizes import next_power_of_2
 from ._length import DeviceLength, Length
 from ._slots import dequantized, gathered, resized, round_up, with_rows, write

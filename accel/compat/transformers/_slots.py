@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 import accel
-from accel._quant.kv import Cache, rearranged
+from accel._quant.cache import Cache, rearranged
 from accel.kernels.runtime.sizes import cdiv
 
 Pair = tuple[Cache, Cache]  # Keys and values.

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 import accel
-from accel._quant.kv import Cache
+from accel._quant.cache import Cache
 from ._masks import Options
 from ._opaque import Opaque
 from ._slots import ring_table

@@ -11,7 +11,7 @@ from vllm.platforms import current_platform
 from vllm.v1.attention.backend import AttentionImpl, AttentionType
 
 import accel
-from accel._quant.kv import Cache
+from accel._quant.cache import Cache
 from ._metadata import AccelMetadata
 from ._rows import OWN_ROWS, plain_views
 

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 import accel
+from accel._quant.cache import Cache
 from accel._quant.formats import Format, check_head_size, find_format, scales_per_group
-from accel._quant.kv import Cache
 
 _ALIGNMENT = 16
 

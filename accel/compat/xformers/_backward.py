@@ -8,7 +8,7 @@ from torch import Tensor
 import accel
 from accel._calls.attention import AttentionCall
 from accel._calls.schema import SCHEMA, flatten, unflatten
-from accel._quant.kv import data_of
+from accel._quant.cache import data_of
 from accel.kernels.runtime import workspace
 from ._bias import Axes, Sequences
 from ._forward import refuse_dropout

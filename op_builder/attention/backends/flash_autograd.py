@@ -15,7 +15,7 @@ from torch.autograd import forward_ad
 from accel._calls.attention import INPUTS, AttentionCall, Result, with_qkv
 from accel._calls.schema import SCHEMA, flatten, unflatten
 from accel._common.torch_state import are_plain, is_watched, refuse_tangents
-from accel._quant.kv import data_of
+from accel._quant.cache import data_of
 from accel.kernels.fallback.dropout import new_seed
 from accel.kernels.fallback.steps import Tensors
 from . import flash_run, second_order

@@ -20,7 +20,7 @@ from accel._calls.attention import (
 )
 from accel._calls.validate import validate
 from accel._platform.device import Device, capabilities, describe
-from accel._quant.kv import data_of, format_of
+from accel._quant.cache import data_of, format_of
 from accel._tuning import model
 from accel._tuning.config import Config
 from accel._tuning.kernels import TuningKey

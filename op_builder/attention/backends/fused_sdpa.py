@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend
 from accel._calls.attention import AttentionCall, AttentionSpec, Result
 from accel._common.torch_state import GRADIENTS
 from accel._platform.device import Device, capabilities, describe
-from accel._quant.kv import data_of
+from accel._quant.cache import data_of
 from accel.kernels.fallback.sdpa import has_rows, is_aligned, scaled_dot_product_attention
 from . import flash_run, second_order
 from .base import Plan

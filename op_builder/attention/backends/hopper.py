@@ -10,8 +10,8 @@ from accel._calls.attention import QUANTIZED, SCORE_TERMS, AttentionCall, Attent
 from accel._common.torch_state import GRADIENTS, TANGENTS
 from accel._platform import env
 from accel._platform.device import Device, capabilities
+from accel._quant.cache import data_of
 from accel._quant.formats import Encoding
-from accel._quant.kv import data_of
 from accel.kernels.attention.arguments import DERIVATIVES, Extras, Part
 from accel.kernels.quant.decoders import bytes_to_fp16_ptx
 from accel.kernels.quant.storage import starts_with
