@@ -41,6 +41,7 @@ from .arguments import SplitKPointers, SplitKVariant
 from .grid import NARROW_ROWS, can_be_narrow, choose_grid, min_share, min_split, wanted_rows
 from .kernel import splitk_attention
 
+_NO_SCALES = None, None
 _MERGE_FLOATS_PER_WARP = 2048
 
 Run = Callable[[AttentionCall], Result]
@@ -165,9 +166,10 @@ class SplitK:
             out, lse = new_out() if out is None else out, new_lse() if return_lse else None
             stream = runtime.current_stream()
             scratch = workspace.find(device, stream, runtime.is_capturing(), floats, counters)
-            inputs = (*call[:TENSOR_COUNT], None, None) if is_plain else call.tensors
-            tensors = (*inputs, out, lse, None, None, scratch.partials, scratch.arrivals)
-            launch(stream, tensors, *scalars)
+            # Adding tuples takes less host time than unpacking them into one.
+            inputs = call[:TENSOR_COUNT] + _NO_SCALES if is_plain else call.tensors
+            written = out, lse, None, None, scratch.partials, scratch.arrivals
+            launch(stream, inputs + written, *scalars)
             return out, lse
 
         return runtime.guarded(run)

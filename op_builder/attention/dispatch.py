@@ -63,11 +63,12 @@ class Dispatcher:
         """
         try:
             tensors = [q, k, v]
-            scalars: list[object] = [view, *options]
+            scalars: list[object] = [
+                view, env.dispatch_settings(), torch.is_grad_enabled(), _is_deterministic(),
+                q.is_cpu and is_watched(), *options,
+            ]  # fmt: skip
             if type(k) is not Tensor or type(v) is not Tensor:
                 _unwrap_caches(tensors, scalars)
-            modes = torch.is_grad_enabled(), _is_deterministic(), q.is_cpu and is_watched()
-            scalars += env.dispatch_settings(), modes
             for x in options.values():
                 if isinstance(x, Tensor):
                     tensors.append(x)
