@@ -17,7 +17,6 @@ from accel._tuning import model, table
 from accel._tuning.config import Config
 from accel._tuning.kernels import TUNED_KERNELS, honoured
 from accel._tuning.lookup import SHIPPED, shipped_row
-from accel.kernels.matmul.launch import gluon_loop
 from accel.kernels.runtime.usage import Usage, loop_spills
 from accel.op_builder.attention.backends import splitk
 from accel.op_builder.common.fitting import fitted
@@ -164,6 +163,8 @@ def test_only_the_spills_among_the_products_count(label, product, spill):
 
 def test_a_row_for_a_gluon_loop_is_only_for_calls_that_the_loop_can_serve():
     pytest.importorskip("triton", "3.6")
+    from accel.kernels.matmul.launch import gluon_loop
+
     spec = usual(256, "mxfp4")
     (row,) = configs_of(spec, H100)
     assert gluon_loop(spec, H100, row) == "wgmma"
