@@ -1,4 +1,4 @@
-"""Runs a Python program with accel standing in for flash-attn, xformers and torch's SDPA."""
+"""Run a Python program with accel standing in for flash-attn, xformers and torch's SDPA."""
 
 import argparse
 import os
