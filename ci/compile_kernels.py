@@ -18,6 +18,9 @@ from accel.kernels.runtime.kernel import TRITON_VERSION
 from accel.op_builder.registry import OP_BUILDERS
 from ci import resources
 
+# PyPI's Intel Triton, which is older than accel supports, fails to lower this variant to LLVM.
+_CRASHES_THE_BETA = r"arc: flash_backward_q, .* with every term"
+
 
 def is_kept(variant: str, triton: tuple[int, ...] = TRITON_VERSION) -> bool:
     name = f"{variant}, on Triton {'.'.join(map(str, triton))}"
@@ -40,7 +43,10 @@ def main() -> int:
         for job in plugin.load()(device)._coverage_jobs()[: arguments.first]
         if re.search(arguments.only, job.label)
     ]
-    failed = 0
+    left_out = [x for x in work if re.match(_CRASHES_THE_BETA, f"{x[1].arch}: {x[0].label}")]
+    for job, device in left_out:
+        print(f"{device}: {job.label}: NOT COMPILED, as it crashes Intel's beta")
+    work, failed = [x for x in work if x not in left_out], 0
     with pool.compilers(pool.default_workers()) as compilers:
         outcomes = compilers.map(resources.measure, *zip(*work, strict=True))
         for (job, device), (usage, fault) in zip(work, outcomes, strict=True):

@@ -40,7 +40,10 @@ class Config:
             return replace(self, block_m=self.block_m // 2)
         if self.block_n > MIN_TILE:
             return replace(self, block_n=MIN_TILE)
-        return replace(self, num_stages=1) if self.num_stages > 1 else None
+        if self.num_stages > 1:
+            return replace(self, num_stages=1)
+        # Warps exchange their reductions through shared memory.
+        return replace(self, num_warps=self.num_warps // 2) if self.num_warps > 2 else None
 
     def __str__(self) -> str:
         options = "".join(f", {name}={value}" for name, value in self.options)
