@@ -112,9 +112,14 @@ def forgetful(monkeypatch):
 
 
 @pytest.fixture
-def small_hopper_calls(monkeypatch, forgetful):
-    """The Hopper kernels serve calls of any size. They wait on barriers, so set a deadline."""
+def small_hopper_calls(monkeypatch, forgetful, deadline):
+    """The Hopper kernels serve calls of any size."""
     monkeypatch.setattr("accel.op_builder.attention.backends.hopper.LEAST_PRODUCTS", 0)
+
+
+@pytest.fixture
+def deadline():
+    """Ends the process if a kernel that waits on barriers hangs."""
     faulthandler.dump_traceback_later(300, exit=True)
     yield
     faulthandler.cancel_dump_traceback_later()

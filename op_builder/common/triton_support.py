@@ -5,7 +5,8 @@ import dataclasses
 import functools
 import importlib
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 import torch
 
@@ -14,11 +15,14 @@ from accel._platform import env
 from accel._platform.device import TARGETS, Device, capabilities
 from accel._platform.vendors import GPU_VENDORS, VENDORS
 from accel.kernels.runtime.failures import root_cause
-from .errors import BackendError
+from .errors import BackendError, warn_once
+
+T = TypeVar("T")
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 
 _OLDEST = (3, 4)
+OLDEST_FOR_GLUON = (3, 6)
 # The interpreter borrows a small card's schedule, so that tests on a CPU split and merge too.
 _INTERPRETER = dataclasses.replace(TARGETS["sm90"], arch="interpreter", compute_units=4)
 
@@ -65,6 +69,18 @@ def building() -> Iterator[None]:
         raise
     except Exception as error:  # Compilers and drivers raise many types.
         raise BackendError(build_failure(error)) from error
+
+
+def hopper_first(reasons: list[str], plan: Callable[[list[str]], T]) -> T:
+    """`plan` takes the `reasons` against a Hopper kernel. A failure to build it becomes one."""
+    try:
+        return plan(reasons)
+    except BackendError as error:
+        if reasons:
+            raise
+        portable = plan([str(error)])
+        warn_once(str(error), f"Using the portable kernel in place of Hopper's: {error}")
+        return portable
 
 
 def scheduled_as(device: Device) -> Device:

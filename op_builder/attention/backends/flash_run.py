@@ -117,8 +117,8 @@ def best_stage(
         return hopper.derivative_stage(name, call, spec, extras, device)
 
     if name == FORWARD:
-        return hopper.trying_first(hopper.why_not(call, spec, device), plan)
-    return hopper.trying_first(hopper.why_not_derivative(call, spec, extras, device), plan)
+        return triton_support.hopper_first(hopper.why_not(call, spec, device), plan)
+    return triton_support.hopper_first(hopper.why_not_derivative(call, spec, extras, device), plan)
 
 
 def launch(name: str, call: AttentionCall, extras: Extras) -> None:

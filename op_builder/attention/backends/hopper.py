@@ -1,7 +1,6 @@
 """Says when the Hopper kernels can serve a pass, and binds them."""
 
-from collections.abc import Callable, Mapping
-from typing import TypeVar
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
@@ -18,10 +17,7 @@ from accel.kernels.quant.storage import starts_with
 from accel.kernels.runtime.layout import is_aligned_to
 from accel.kernels.runtime.sizes import cdiv
 from ...common import triton_support
-from ...common.errors import BackendError, warn_once
 from .base import Stage
-
-T = TypeVar("T")
 
 NAME = "the Hopper kernel"
 
@@ -30,7 +26,6 @@ _FEATURES = {
     "max_seqlen_k", "scale", "causal", "window", "align", "alibi_slopes", "softcap", "sinks",
     "return_lse", "out_dtype", "prefixes", QUANTIZED, GRADIENTS, TANGENTS,
 }  # fmt: skip
-_OLDEST_TRITON = (3, 6)
 _LEAST_PAGE = 8  # The rows over which shared memory's swizzle repeats.
 _MOST_HEAD_DIM, _MOST_DERIVATIVE_DIM = 256, 128
 _LATENT_DIMS = (576, 512)
@@ -62,7 +57,7 @@ def why_not(call: AttentionCall, spec: AttentionSpec, device: Device) -> list[st
     shares_v = is_latent(spec) and k.stride() == v.stride() and starts_with(call.k, call.v)
     rows = spec.queries * spec.q_heads * (1 if spec.packed_q else spec.batch)
     needs = {
-        "Triton 3.6 or newer": triton_support.version() >= _OLDEST_TRITON,
+        "Triton 3.6 or newer": triton_support.version() >= triton_support.OLDEST_FOR_GLUON,
         "227 KB of shared memory": device.shared_memory >= 227 << 10,
         "fp16 or bf16 queries": spec.dtype.itemsize == 2,
         f"head sizes up to {_MOST_HEAD_DIM}, or MLA's plain 576 with V its first 512": (
@@ -114,18 +109,6 @@ def outruns_cudnn(call: AttentionCall, spec: AttentionSpec) -> bool:
     """For plain, dense calls, as `benchmarks.dense` finds."""
     is_long = spec.slots * spec.head_dim > 1 << 16
     return is_long and (call.causal or (spec.head_dim > 64 and spec.slots <= 4096))
-
-
-def trying_first(reasons: list[str], plan: Callable[[list[str]], T]) -> T:
-    """`plan` takes the `reasons` against the Hopper kernel. A failure to build it becomes one."""
-    try:
-        return plan(reasons)
-    except BackendError as error:
-        if reasons:
-            raise
-        portable = plan([str(error)])
-        warn_once(str(error), f"Using the portable kernel in place of Hopper's: {error}")
-        return portable
 
 
 def notes(reasons: list[str], device: Device) -> list[str]:

@@ -18,6 +18,7 @@ from accel._platform.device import Device
 from accel.kernels.attention.arguments import WHOLE_CALL, Extras, Part
 from accel.kernels.runtime.sizes import MAX_LENGTH, cdiv
 from accel.kernels.splitk.grid import MOST_DECODE_ROWS, may_be_even_decode, wanted_rows
+from ...common import triton_support
 from . import flash, flash_run, hopper, splitk
 from .base import Plan, Stage
 from .flash_run import FORWARD
@@ -85,7 +86,7 @@ def plan(call: AttentionCall, spec: AttentionSpec, device: Device) -> Plan:
     if _divide(spec, device, on_hopper=True) == (None, WHOLE_CALL) and not spec.uses("prefixes"):
         return splitk.plan(call, spec, device)
     reasons = hopper.why_not(call, spec, device)
-    return hopper.trying_first(reasons, functools.partial(_plan, call, spec, device))
+    return triton_support.hopper_first(reasons, functools.partial(_plan, call, spec, device))
 
 
 def _plan(
