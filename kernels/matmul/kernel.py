@@ -52,7 +52,7 @@ class MatmulVariant:
     instruction: str | None = None
     """For the Gluon kernel, "mma" or "wgmma" names its loop."""
     stages: int = 0
-    """For "wgmma", the tiles in shared memory."""
+    """For "wgmma" and the Hopper kernel, the tiles in shared memory."""
     overlap_launch: bool = False
     fences: Fences | None = None
     experts: int = 0
@@ -127,6 +127,17 @@ def _finish(
 
 
 @triton.jit
+def sum_splits(
+    partials: tl.tensor, live: tl.tensor, splits: tl.tensor, AREA: tl.constexpr
+) -> tl.tensor:
+    """Sums in a fixed order, so the result does not depend on which split arrives last."""
+    merged = tl.load(partials, live, other=0.0)
+    for other in tl.range(1, splits, loop_unroll_factor=4):
+        merged += tl.load(partials + other * AREA, live, other=0.0)
+    return merged
+
+
+@triton.jit
 def finish_tile(
     result: tl.tensor,
     ptr: MatmulPointers,
@@ -147,11 +158,7 @@ def finish_tile(
         partials, live = ptr.partials + tile * size.splits * AREA + within, (m < size.m)[:, None]
         tl.store(partials + split * AREA, result, live)
         if arrives_last(ptr.arrivals + tile, size.splits, C):
-            # Sum in a fixed order, so the result does not depend on which split arrives last.
-            merged = tl.load(partials, live, other=0.0)
-            for other in tl.range(1, size.splits, loop_unroll_factor=4):
-                merged += tl.load(partials + other * AREA, live, other=0.0)
-            _finish(merged, ptr, size, m, n, w_start, C)
+            _finish(sum_splits(partials, live, size.splits, AREA), ptr, size, m, n, w_start, C)
 
 
 @triton.jit

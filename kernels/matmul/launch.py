@@ -17,7 +17,7 @@ from ..common.sync import fences_of
 from ..quant import storage
 from ..quant.decoders import scaled_bf16_ptx
 from ..runtime import workspace
-from ..runtime.kernel import TRITON_VERSION, Constant, Kernel, Pointer, Runtime
+from ..runtime.kernel import TRITON_VERSION, Constant, Kernel, Launch, Pointer, Runtime
 from ..runtime.layout import Layout, packed
 from ..runtime.operands import compiler_options, for_short_sums
 from ..runtime.sizes import cdiv, most_tiles, next_power_of_2
@@ -76,6 +76,8 @@ class Matmul:
     With `is_gradient`, the kernel maps the gradient of a grouped matmul's result, which the call
     passes as its x, to the gradient of x.
     """
+
+    _COUNTERS_PER_TILE = 1
 
     def __init__(
         self, spec: MatmulSpec, device: Device, config: Config, is_gradient: bool = False
@@ -138,14 +140,17 @@ class Matmul:
             self.splits = max(1, min(wanted, cdiv(spec.k, config.block_k) // _FEWEST_STEPS))
         self.kernel, self._out_shape = Kernel(function, signature, options), (*spec.rows, width)
 
+    def _launch(self, device: torch.device, sizes: MatmulSizes) -> Launch:
+        return self.kernel.bind(device, self._tiles * self.splits, sizes, self._variant)
+
     def bind(self, device: torch.device) -> Callable[[MatmulCall], Tensor]:
         """The function to run on each call. It holds no reference to the caller's tensors."""
-        spec, programs, runtime = self._spec, self._tiles * self.splits, Runtime(device)
-        sizes = MatmulSizes(spec.m, spec.n, spec.k, self.splits)
-        launch = self.kernel.bind(device, programs, sizes, self._variant)
+        spec, runtime = self._spec, Runtime(device)
+        launch = self._launch(device, MatmulSizes(spec.m, spec.n, spec.k, self.splits))
         new_out = runtime.allocator(self._out_shape, spec.out_dtype)
-        counters = self._tiles * (self.splits > 1)
-        floats = counters * self.splits * self._variant.block_m * self._variant.block_n
+        split_tiles = self._tiles * (self.splits > 1)
+        floats = split_tiles * self.splits * self._variant.block_m * self._variant.block_n
+        counters = split_tiles * self._COUNTERS_PER_TILE
 
         def run(call: MatmulCall) -> Tensor:
             tensors = [t if t is None else packed(t) for t in matmul_tensors(call)]

@@ -44,7 +44,7 @@ def label(spec: MatmulSpec) -> str:
 def _compile(
     spec: MatmulSpec, config: Config | None, device: Device, is_gradient: bool = False
 ) -> Any:
-    configs = [config] if config else plan.configs_of(spec, device)
+    configs = [config] if config else plan.configs_of(spec, device, is_portable=is_gradient)
     return plan.fitted(spec, device, configs, META, is_gradient).kernel.binary(device, META)
 
 
@@ -84,16 +84,21 @@ def _grouped_jobs() -> list[Job]:
 
 
 def _gluon_jobs() -> list[Job]:
-    """Each loop of the Gluon kernel, dense and grouped, whether or not a row asks for it."""
+    """Each Gluon kernel, dense and grouped, whether or not a row asks for it."""
     specs = usual(16, "mxfp4"), _EXPERTS
+    settings = [("mma", 64, 4), ("wgmma", 64, 4), ("tma", 64, 8), ("tma", 128, 8)]
     return [
         Job(
-            f"{label(spec)}, by {flag}",
-            partial(_compile, spec, Config(16, 64, 4, 3, 1, ((flag, True),), 256)),
-            _suits=_has_ptx,
+            f"{label(spec)}, by {flag} on {columns} rows",
+            partial(_compile, spec, Config(16, columns, warps, 3, 1, ((flag, True),), 256)),
+            _suits=_has_wgmma if flag == "tma" else _has_ptx,
         )
-        for spec, flag in itertools.product(specs, ("mma", "wgmma"))
+        for spec, (flag, columns, warps) in itertools.product(specs, settings)
     ]
+
+
+def _has_wgmma(device: Device) -> bool:
+    return capabilities(device).has_wgmma
 
 
 def _has_ptx(device: Device) -> bool:

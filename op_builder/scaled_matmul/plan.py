@@ -13,7 +13,7 @@ from torch import Tensor
 from accel._calls.matmul import MatmulCall, MatmulSpec, matmul_tensors, validate_matmul
 from accel._common.torch_state import GRADIENTS, context_needs, transforms_active
 from accel._platform import env
-from accel._platform.device import Device, describe
+from accel._platform.device import Device, capabilities, describe
 from accel._quant.formats import FORMATS, MX_FORMATS
 from accel._tuning import model
 from accel._tuning.config import Config
@@ -74,17 +74,34 @@ def tuning_key(spec: MatmulSpec) -> TuningKey:
     )
 
 
-def configs_of(spec: MatmulSpec, device: Device) -> Sequence[Config]:
-    """A row for a Gluon loop says nothing of the other kernel, which then takes an estimate."""
+def _asks_for_gluon(config: Config) -> bool:
+    return any(map(config.has, ("mma", "wgmma", "tma")))
+
+
+def _suits_hopper(spec: MatmulSpec, device: Device, config: Config) -> bool:
+    has_gluon = (
+        triton_support.version() >= triton_support.OLDEST_FOR_GLUON and not env.interpreting()
+    )
+    if not (config.has("tma") and capabilities(device).has_wgmma and has_gluon):
+        return False
+    from accel.kernels.hopper.matmul.launch import can_serve
+
+    return can_serve(spec, config)
+
+
+def configs_of(spec: MatmulSpec, device: Device, is_portable: bool = False) -> Sequence[Config]:
+    """A row for a Gluon kernel says nothing of the portable one, which takes an estimate."""
     from accel.kernels.matmul.launch import gluon_loop
 
-    def can_serve(config: Config) -> bool:
-        asks = config.has("mma") or config.has("wgmma")
-        return not asks or gluon_loop(spec, device, config) is not None
+    def is_usable(config: Config) -> bool:
+        if not _asks_for_gluon(config):
+            return True
+        is_served = _suits_hopper(spec, device, config) or gluon_loop(spec, device, config)
+        return bool(is_served) and not is_portable
 
     key = tuning_key(spec)
-    own = [*filter(can_serve, find_row(device, OP, key).configs)]
-    return own or [*filter(can_serve, model.estimate(device, OP, key).configs)]
+    own = [*filter(is_usable, find_row(device, OP, key).configs)]
+    return own or [*filter(is_usable, model.estimate(device, OP, key).configs)]
 
 
 def fitted(
@@ -104,7 +121,14 @@ def fitted(
         ]
     if is_gradient:
         spec = replace(spec, bias_dtype=None)
-    lower = functools.partial(Matmul, spec, device, is_gradient=is_gradient)
+
+    def lower(config: Config) -> Matmul:
+        if is_gradient or not _suits_hopper(spec, device, config):
+            return Matmul(spec, device, config, is_gradient)
+        from accel.kernels.hopper.matmul.launch import HopperMatmul
+
+        return HopperMatmul(spec, device, config)
+
     return fitting.fitted(lower, configs, device, torch_device)
 
 
@@ -121,12 +145,17 @@ def _plan(call: MatmulCall) -> MatmulPlan:
         too_long = [f"does not support sizes of {MAX_LENGTH} or more"] * is_long
         return unsupported(beyond_gradients, dtypes) + too_long
 
-    def bind_triton() -> MatmulPlan:
+    def plan_with(against_hopper: list[str]) -> MatmulPlan:
         scheduled = triton_support.scheduled_as(device)
-        configs = configs_of(spec, scheduled)
-        if spec.experts:
-            return _grouped_plan(spec, scheduled, configs, torch_device, GRADIENTS in needs)
-        return kernel_plan(spec, scheduled, configs, torch_device)
+        with triton_support.building():
+            configs = configs_of(spec, scheduled, is_portable=bool(against_hopper))
+            if spec.experts:
+                return _grouped_plan(spec, scheduled, configs, torch_device, GRADIENTS in needs)
+            return kernel_plan(spec, scheduled, configs, torch_device)
+
+    def bind_triton() -> MatmulPlan:
+        is_hopper = _asks_for_gluon(configs_of(spec, triton_support.scheduled_as(device))[0])
+        return triton_support.hopper_first(["the row is portable"] * (not is_hopper), plan_with)
 
     has_many_rows = spec.rows_per_expert > _NATIVE_ROWS
     native = KernelOption(
@@ -171,7 +200,8 @@ def _grouped_plan(
     @functools.cache
     def gradient() -> Callable[[MatmulCall], Tensor]:
         with triton_support.building():
-            return fitted(spec, device, configs, torch_device, is_gradient=True).bind(torch_device)
+            portable = configs_of(spec, device, is_portable=True)
+            return fitted(spec, device, portable, torch_device, is_gradient=True).bind(torch_device)
 
     if is_training:
         gradient()  # Compile now, while a build failure can still fall back.
