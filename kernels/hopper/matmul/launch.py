@@ -11,6 +11,7 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from accel._calls.matmul import MatmulSpec
 from accel._common.records import changed
 from accel._platform.device import Device
+from accel._quant.formats import FORMATS, MX_FORMATS
 from accel._tuning.config import Config
 from ...common.gluon import swizzled
 from ...matmul.kernel import MatmulPointers, MatmulSizes
@@ -27,7 +28,8 @@ _ELEMENTS = {torch.bfloat16: (gl.bfloat16, "bf16"), torch.uint32: (gl.uint32, "u
 
 
 def can_serve(spec: MatmulSpec, config: Config) -> bool:
-    has_operands = (spec.w_format, spec.x_format, spec.dtype) == ("mxfp4", None, torch.bfloat16)
+    codes = FORMATS[MX_FORMATS[spec.w_format]].float_name
+    has_operands = (codes, spec.x_format, spec.dtype) == ("e2m1", None, torch.bfloat16)
     has_tiles = (config.block_n, config.block_k) in _TILES
     # The ring needs two slots, as a consumer starts on the next before it frees its own.
     has_shape = config.num_warps == _WARPS and config.block_m <= 256 and config.num_stages > 1
