@@ -26,7 +26,7 @@ class Nvidia(Vendor):
         "sm120": Chip(170, 32, 99 << 10),
     }
     compiler_options: Mapping[str, Collection[Any]] = {"maxnreg": range(32, 256)}
-    kernel_flags = ("launch_pdl", "prefetch", "cudnn", "descriptors", "mma", "wgmma", "tma")
+    kernel_flags = ("launch_pdl", "prefetch", "cudnn", "descriptors", "mma", "wgmma")
 
     def is_torch_build(self) -> bool:
         return not torch.version.hip

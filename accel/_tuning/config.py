@@ -28,6 +28,9 @@ class Config:
     def has(self, flag: str) -> bool:
         return (flag, True) in self.options
 
+    def without(self, flag: str) -> Config:
+        return replace(self, options=tuple(x for x in self.options if x[0] != flag))
+
     def smaller(self) -> Config | None:
         """The next setting to try when this one overflows shared memory."""
         if self.num_stages > 3:

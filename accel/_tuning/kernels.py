@@ -43,7 +43,7 @@ TUNED_KERNELS = {
             "activations": ("16-bit", "scaled"),
             "rows": (16, 32, 64, 128, 256, 512),
         },
-        ("launch_pdl", "dot_scaled", "weights_first", "dequantize", "mma", "wgmma", "tma"),
+        ("launch_pdl", "dot_scaled", "weights_first", "dequantize", "mma", "wgmma"),
     ),
 }
 _VENDOR_FLAGS = {flag for vendor in GPU_VENDORS.values() for flag in vendor.kernel_flags}

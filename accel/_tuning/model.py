@@ -20,6 +20,7 @@ _LATENCY_NS = 1800  # Of a load while memory is saturated. Times the bandwidth: 
 _TILE_BYTES = 32 << 10  # Enough of K and V to hide a tile's barriers and reductions.
 _WARP_TILE_BYTES = 8 << 10  # The same for a single warp, which has no barriers.
 _BUSY_THREADS = 256  # Enough to keep a compute unit's schedulers issuing instructions.
+_EPILOGUE_BYTES = 4200  # The Hopper matmul's barriers, and its room to transpose a result.
 _MOST_CONFIGS = 7  # Each that is tried costs a first call one compile.
 _WIDEST = 512  # MLA's V is the first 512 of K's 576 elements.
 
@@ -203,22 +204,41 @@ def _flash(device: Device, tiles: _Tensors, fields: dict[str, Any]) -> Iterator[
             return
 
 
-def _wgmma_loop(device: Device, rows: int) -> Iterator[Config]:
-    """The Gluon loop keeps no decoded weights in shared memory, so it also suits a small one."""
-    flag, tiles = (("wgmma", True),), device.shared_memory // (128 * (2 * rows + 128 // 2))
-    if 64 < rows <= 256 and tiles >= 2:
-        yield Config(rows, 128, 8, min(tiles, 3), 1, flag, 128)
-    elif rows == 64 and tiles < 8:  # The portable kernel's two programs take as much as 8 tiles.
-        yield Config(rows, 128, 4, 2, 2, flag, 128)
+def wgmma_stages(device: Device, config: Config, programs: int) -> int:
+    """How many of its tiles each of `programs` Hopper matmuls on one compute unit has room for."""
+    if programs > 1 and config.block_m > 64:  # Their sums would overflow the registers.
+        return 0
+    # A tile has x in bf16, the codes, and a word for each scale.
+    tile = config.block_k * (2 * config.block_m + config.block_n // 2 + config.block_n // 8)
+    return (device.shared_memory // programs - _EPILOGUE_BYTES) // tile
+
+
+def wgmma_settings(device: Device, rows: int) -> Iterator[Config]:
+    """Settings that fill shared memory with the Hopper matmul's tiles, the likeliest first."""
+    flags: Options = (("wgmma", True), *(("dequantize", True),) * (rows > 256))
+    heights = [x for x in (256, 128) if x <= rows] or [rows]
+    for height, depth in itertools.product(heights, (256, 128) if rows <= 64 else (128,)):
+        config = Config(height, 128, 8, 1, 1, flags, depth)
+        programs = 2 if wgmma_stages(device, config, 2) >= 3 else 1
+        if (stages := wgmma_stages(device, config, programs)) >= 2:
+            yield replace(config, num_stages=stages, programs_per_unit=programs)
 
 
 def _matmul(device: Device, fields: dict[str, Any]) -> Iterator[Config]:
+    """The Gluon kernels serve MXFP4 by bf16. The portable kernel's settings follow, for fp16."""
+    arch, rows = capabilities(device), fields["rows"]
+    is_mxfp4 = (fields["weights"], fields["activations"]) == ("4-bit", "16-bit")
+    hopper = [*wgmma_settings(device, rows)][:1] if is_mxfp4 and arch.has_wgmma else []
+    mma = (("mma", True),) * (is_mxfp4 and rows == MIN_TILE)
+    for config in (*hopper, *_portable_matmul(device, fields)):
+        yield replace(config, options=config.options + mma * arch.has_ptx)
+
+
+def _portable_matmul(device: Device, fields: dict[str, Any]) -> Iterator[Config]:
     """Decoding the weights limits a matmul, so each thread decodes as many as it can hold."""
     arch, registers = capabilities(device), _registers(device)
     is_x_scaled, rows = fields["activations"] == "scaled", fields["rows"]
     bits = int(fields["weights"].removesuffix("-bit"))
-    if arch.has_wgmma and not is_x_scaled and bits == 4:
-        yield from _wgmma_loop(device, rows)
     is_native = is_x_scaled and arch.scaled_mma is not None
     options: Options = (("dot_scaled", True),) * is_native
     most_rows = 128 if arch.has_async_copy or is_native else 64

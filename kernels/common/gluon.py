@@ -32,8 +32,8 @@ def strip_width(width: int, dtype: Any) -> int:
 
 
 @gluon.constexpr_function
-def accumulator_layout(width: int, warps: int = 4) -> Any:
-    return gl.NVMMADistributedLayout([3, 0], [warps, 1], [16, width, 16])
+def accumulator_layout(width: int) -> Any:
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, width, 16])
 
 
 @gluon.constexpr_function

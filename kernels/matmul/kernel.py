@@ -49,10 +49,6 @@ class MatmulVariant:
     """Whether to compute w @ x.T, for GPUs that take only the first operand from registers."""
     scales_ahead: bool = False
     """Whether to load the weights' scales a step early, where the compiler would not."""
-    instruction: str | None = None
-    """For the Gluon kernel, "mma" or "wgmma" names its loop."""
-    stages: int = 0
-    """For "wgmma" and the Hopper kernel, the tiles in shared memory."""
     overlap_launch: bool = False
     fences: Fences | None = None
     experts: int = 0

@@ -10,14 +10,14 @@ from torch import Tensor
 
 from accel._calls.matmul import MatmulCall, MatmulSpec, matmul_tensors
 from accel._platform import env
-from accel._platform.device import Device, capabilities
+from accel._platform.device import Device
 from accel._quant.formats import E8M0, FORMATS, MX_BLOCK, MX_FORMATS, Encoding
 from accel._tuning.config import Config
 from ..common.sync import fences_of
 from ..quant import storage
 from ..quant.decoders import scaled_bf16_ptx
 from ..runtime import workspace
-from ..runtime.kernel import TRITON_VERSION, Constant, Kernel, Launch, Pointer, Runtime
+from ..runtime.kernel import Constant, Kernel, Launch, Pointer, Runtime
 from ..runtime.layout import Layout, packed
 from ..runtime.operands import compiler_options, for_short_sums
 from ..runtime.sizes import cdiv, most_tiles, next_power_of_2
@@ -30,8 +30,6 @@ _SIZE_TYPES = MatmulSizes("i32", "i32", "i32", "i32")
 _BYTES = Pointer(torch.uint8, 16)
 _K_UNIT, _N_UNIT = 512, 16  # Larger divisors of K and N would not improve alignment.
 _K_FOR_ALIGNED_SCALES = 4 * MX_BLOCK  # Triton pipelines only loads of four aligned bytes or more.
-_MMA_ROWS = 8  # The narrow side of a matrix instruction.
-_SPARE_REGISTERS = 32
 _FEWEST_STEPS = 4  # K steps per split: enough to fill the pipeline.
 _ROWS_AT_ONCE, _COLUMNS_AT_ONCE = 8, 512  # The tile of `dequantize_rows`.
 
@@ -50,24 +48,6 @@ def _side(format: str, dtype: torch.dtype, device: Device, is_raw: bool) -> tupl
     decoders = [replace(d, multiplier=d.multiplier * d.unit, unit=1.0) for d in stored.decoders]
     stored = replace(stored, decoders=tuple(decoders))
     return Side(stored.planes, name, stored), Pointer(torch.uint16, 16)
-
-
-def gluon_loop(spec: MatmulSpec, device: Device, config: Config) -> str | None:
-    """The instruction of the Gluon loop that `config` asks for, if that loop can serve."""
-    is_decodable = scaled_bf16_ptx(MX_FORMATS[spec.w_format], device) is not None
-    has_operands = is_decodable and spec.x_format is None and spec.dtype == torch.bfloat16
-    # Each warp has its own 16 rows of the weights, and each quad of threads four blocks or more.
-    has_shape = config.block_n >= 16 * config.num_warps and config.block_k >= 4 * MX_BLOCK
-    if TRITON_VERSION < (3, 6) or not (has_operands and has_shape):
-        return None
-    arch, threads = capabilities(device), config.num_warps * device.warp_size
-    # wgmma's operands cannot spill: the sums, and the decoded weights, must fit in registers.
-    operands = config.block_n * (config.block_m + config.block_k // 2) // threads
-    limit = min(arch.unit_registers // threads, int(dict(config.options).get("maxnreg", 255)))
-    has_room = operands + _SPARE_REGISTERS <= limit and config.num_stages > 1
-    if config.has("wgmma") and arch.has_wgmma and config.num_warps >= 4 and has_room:
-        return "wgmma"
-    return "mma" if config.has("mma") else None
 
 
 class Matmul:
@@ -95,19 +75,13 @@ class Matmul:
             x, x_pointer = Side(1), Pointer(dtype, 16)
         else:
             x, x_pointer = _side(spec.x_format, dtype, device, is_raw)
-        instruction = None if is_gradient else gluon_loop(spec, device, config)
-        block_m = (
-            _MMA_ROWS if instruction == "mma" and spec.busy_rows <= _MMA_ROWS else config.block_m
-        )
         self._variant = MatmulVariant(
-            x, w, _TRITON_DTYPES[dtype], block_m, config.block_n, config.block_k,
+            x, w, _TRITON_DTYPES[dtype], config.block_m, config.block_n, config.block_k,
             n_unit=math.gcd(spec.n, _N_UNIT),
             k_unit=math.gcd(spec.k, _K_UNIT),
             dot_scaled=is_raw,
             weights_first=config.has("weights_first") and not is_raw,
             scales_ahead=spec.experts > 0 and spec.k % _K_FOR_ALIGNED_SCALES != 0,
-            instruction=instruction,
-            stages=config.num_stages * (instruction == "wgmma"),
             overlap_launch=config.has("launch_pdl"),
             fences=fences_of(device, config.num_warps),
             experts=spec.experts,
@@ -127,14 +101,12 @@ class Matmul:
         signature = pointers, _SIZE_TYPES, Constant(self._variant)
         options = compiler_options(config, device, awaits_grid=self._variant.overlap_launch)
         # The rows after the last expert's are one more group, and without experts the only one.
-        m_tiles = most_tiles(spec.m, spec.experts + 1, block_m)
+        m_tiles = most_tiles(spec.m, spec.experts + 1, config.block_m)
         if is_gradient:
             function, width = grouped_gradient, spec.k
             self._tiles, self.splits = m_tiles * cdiv(width, config.block_k), 1
         else:
             function, width = grouped_matmul if spec.experts else scaled_matmul, spec.n
-            if instruction:
-                from .gluon.kernel import gluon_matmul as function  # Gluon needs a recent Triton.
             self._tiles = m_tiles * cdiv(width, config.block_n)
             wanted = device.compute_units * config.programs_per_unit // max(self._tiles, 1)
             self.splits = max(1, min(wanted, cdiv(spec.k, config.block_k) // _FEWEST_STEPS))

@@ -71,7 +71,7 @@ def building() -> Iterator[None]:
         raise BackendError(build_failure(error)) from error
 
 
-def hopper_first(reasons: list[str], plan: Callable[[list[str]], T]) -> T:
+def hopper_first(reasons: list[str], plan: Callable[[list[str]], T], name: str = "Hopper's") -> T:
     """`plan` takes the `reasons` against a Hopper kernel. A failure to build it becomes one."""
     try:
         return plan(reasons)
@@ -79,7 +79,7 @@ def hopper_first(reasons: list[str], plan: Callable[[list[str]], T]) -> T:
         if reasons:
             raise
         portable = plan([str(error)])
-        warn_once(str(error), f"Using the portable kernel in place of Hopper's: {error}")
+        warn_once(str(error), f"Using the portable kernel in place of {name}: {error}")
         return portable
 
 

@@ -80,45 +80,28 @@ def _grouped_jobs() -> list[Job]:
         Job(f"the gradient of {label(spec)}", partial(_compile, spec, None, is_gradient=True))
         for spec in (batch, odd)
     ]
-    return [*map(matmul_job, (_EXPERTS, batch, odd)), *gradients]
+    return [*map(matmul_job, (_EXPERTS, replace(_EXPERTS, rows=(256,)), batch, odd)), *gradients]
 
 
-def _gluon_jobs() -> list[Job]:
-    """Each Gluon kernel, dense and grouped, whether or not a row asks for it."""
-    specs = usual(16, "mxfp4"), _EXPERTS
-    settings = [("mma", 64, 4), ("wgmma", 64, 4), ("tma", 64, 8), ("tma", 128, 8)]
-    return [
-        Job(
-            f"{label(spec)}, by {flag} on {columns} rows",
-            partial(_compile, spec, Config(16, columns, warps, 3, 1, ((flag, True),), 256)),
-            _suits=_has_wgmma if flag == "tma" else _has_ptx,
-        )
-        for spec, (flag, columns, warps) in itertools.product(specs, settings)
-    ]
-
-
-def _has_wgmma(device: Device) -> bool:
-    return capabilities(device).has_wgmma
-
-
-def _has_ptx(device: Device) -> bool:
-    return capabilities(device).has_ptx
+def _gluon_specs() -> list[MatmulSpec]:
+    """The Gluon kernels have variants for the fewest rows, and for weights that fill a card."""
+    return [usual(1, "mxfp4"), *(replace(usual(m, "mxfp4"), n=4 * _SIZE) for m in (16, 32, 64))]
 
 
 def for_models(models: object) -> list[Job]:
     """The jobs to compile ahead, which are the same for every model."""
     plain = [spec for spec in class_specs() if spec.x_format is None and spec.m <= 256]
-    plain.append(usual(1, "mxfp4"))  # The `mma` loop has its own variant for the fewest rows.
-    return [*map(matmul_job, plain), *map(_decoder_job, MX_FORMATS)]
+    return [*map(matmul_job, plain + _gluon_specs()), *map(_decoder_job, MX_FORMATS)]
 
 
 def for_coverage() -> list[Job]:
     specs = sorted(class_specs(), key=lambda spec: (spec.m, spec.w_format))
     odd = MatmulSpec((5,), 77, 2880, "mxfp4", None, torch.float16, torch.float32, torch.float16)
-    branches = odd, replace(odd, w_format="mxfp8", x_format="mxfp4", dtype=torch.bfloat16)
+    mixed = replace(odd, w_format="mxfp8", x_format="mxfp4", dtype=_BF16)
+    branches = odd, mixed, replace(odd, rows=(256,), dtype=_BF16)
     jobs = [
         Job(label(spec), partial(_compile_natively, spec)) if spec.x_format else matmul_job(spec)
         for spec in specs
     ]
     decoders = *map(_decoder_job, MX_FORMATS), _decoder_job("mxfp4", 2880, torch.float32)
-    return [*jobs, *map(matmul_job, branches), *decoders, *_grouped_jobs(), *_gluon_jobs()]
+    return [*jobs, *map(matmul_job, [*branches, *_gluon_specs()]), *decoders, *_grouped_jobs()]

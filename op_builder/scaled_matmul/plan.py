@@ -13,12 +13,13 @@ from torch import Tensor
 from accel._calls.matmul import MatmulCall, MatmulSpec, matmul_tensors, validate_matmul
 from accel._common.torch_state import GRADIENTS, context_needs, transforms_active
 from accel._platform import env
-from accel._platform.device import Device, capabilities, describe
+from accel._platform.device import Device, describe
 from accel._quant.formats import FORMATS, MX_FORMATS
 from accel._tuning import model
 from accel._tuning.config import Config
 from accel._tuning.kernels import TuningKey, bucket
 from accel._tuning.lookup import find_row
+from accel._tuning.table import Row
 from accel.kernels.fallback import grouped
 from accel.kernels.fallback import matmul as torch_matmul
 from accel.kernels.fallback.matmul import IN_TORCH, Dequantizer
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
 OP = "scaled_matmul"
 _DECODED_ELEMENTS = 1 << 26  # The most weights that one launch dequantises.
 _NATIVE_ROWS = 128
+_MOST_FUSED_ROWS = 2048  # Over this, cuBLAS's lead on the Hopper kernel pays for a decoded copy.
 _GROUPED_ROWS = 128  # A row for more than this may leave the product to `torch.matmul`.
 
 
@@ -74,34 +76,35 @@ def tuning_key(spec: MatmulSpec) -> TuningKey:
     )
 
 
-def _asks_for_gluon(config: Config) -> bool:
-    return any(map(config.has, ("mma", "wgmma", "tma")))
+def gluon_lowering(spec: MatmulSpec, device: Device, config: Config) -> type[Matmul] | None:
+    """The class of the Gluon kernel that `config` asks for, if that kernel can serve the call."""
+    has_gluon = triton_support.version() >= triton_support.OLDEST_FOR_GLUON
+    has_operands = (spec.w_format, spec.x_format, spec.dtype) == ("mxfp4", None, torch.bfloat16)
+    if not (has_gluon and has_operands) or env.interpreting() or 0 in (spec.m, spec.n, spec.k):
+        return None
+    if config.has("mma"):
+        from accel.kernels.matmul.mma.launch import MmaMatmul
 
+        if MmaMatmul.can_serve(spec, device):
+            return MmaMatmul
+    if config.has("wgmma"):
+        from accel.kernels.hopper.matmul.launch import HopperMatmul
 
-def _suits_hopper(spec: MatmulSpec, device: Device, config: Config) -> bool:
-    has_gluon = (
-        triton_support.version() >= triton_support.OLDEST_FOR_GLUON and not env.interpreting()
-    )
-    if not (config.has("tma") and capabilities(device).has_wgmma and has_gluon):
-        return False
-    from accel.kernels.hopper.matmul.launch import can_serve
-
-    return can_serve(spec, config)
+        if HopperMatmul.can_serve(device, config):
+            return HopperMatmul
+    return None
 
 
 def configs_of(spec: MatmulSpec, device: Device, is_portable: bool = False) -> Sequence[Config]:
-    """A row for a Gluon kernel says nothing of the portable one, which takes an estimate."""
-    from accel.kernels.matmul.launch import gluon_loop
+    """A `wgmma` row's tiles do not suit the portable kernel, which takes an estimate instead."""
 
-    def is_usable(config: Config) -> bool:
-        if not _asks_for_gluon(config):
-            return True
-        is_served = _suits_hopper(spec, device, config) or gluon_loop(spec, device, config)
-        return bool(is_served) and not is_portable
+    def usable(row: Row) -> list[Config]:
+        if not is_portable and gluon_lowering(spec, device, row.config):
+            return [row.config]
+        return [x.without("mma") for x in row.configs if not x.has("wgmma")]
 
     key = tuning_key(spec)
-    own = [*filter(is_usable, find_row(device, OP, key).configs)]
-    return own or [*filter(is_usable, model.estimate(device, OP, key).configs)]
+    return usable(find_row(device, OP, key)) or usable(model.estimate(device, OP, key))
 
 
 def fitted(
@@ -123,11 +126,8 @@ def fitted(
         spec = replace(spec, bias_dtype=None)
 
     def lower(config: Config) -> Matmul:
-        if is_gradient or not _suits_hopper(spec, device, config):
-            return Matmul(spec, device, config, is_gradient)
-        from accel.kernels.hopper.matmul.launch import HopperMatmul
-
-        return HopperMatmul(spec, device, config)
+        gluon = None if is_gradient else gluon_lowering(spec, device, config)
+        return gluon(spec, device, config) if gluon else Matmul(spec, device, config, is_gradient)
 
     return fitting.fitted(lower, configs, device, torch_device)
 
@@ -145,17 +145,18 @@ def _plan(call: MatmulCall) -> MatmulPlan:
         too_long = [f"does not support sizes of {MAX_LENGTH} or more"] * is_long
         return unsupported(beyond_gradients, dtypes) + too_long
 
-    def plan_with(against_hopper: list[str]) -> MatmulPlan:
+    def plan_with(against_gluon: list[str]) -> MatmulPlan:
         scheduled = triton_support.scheduled_as(device)
         with triton_support.building():
-            configs = configs_of(spec, scheduled, is_portable=bool(against_hopper))
+            configs = configs_of(spec, scheduled, is_portable=bool(against_gluon))
             if spec.experts:
                 return _grouped_plan(spec, scheduled, configs, torch_device, GRADIENTS in needs)
             return kernel_plan(spec, scheduled, configs, torch_device)
 
     def bind_triton() -> MatmulPlan:
-        is_hopper = _asks_for_gluon(configs_of(spec, triton_support.scheduled_as(device))[0])
-        return triton_support.hopper_first(["the row is portable"] * (not is_hopper), plan_with)
+        config = find_row(triton_support.scheduled_as(device), OP, tuning_key(spec)).config
+        reasons = [] if config.has("mma") or config.has("wgmma") else ["the row is portable"]
+        return triton_support.hopper_first(reasons, plan_with, "the Gluon one")
 
     has_many_rows = spec.rows_per_expert > _NATIVE_ROWS
     native = KernelOption(
@@ -167,6 +168,13 @@ def _plan(call: MatmulCall) -> MatmulPlan:
     triton = KernelOption(triton_limits, bind_triton)
     plan: MatmulPlan = bind_kernel(call.backend, device, triton=triton, native=native) or in_torch
     return plan._replace(needs=needs)
+
+
+def decodes_first(spec: MatmulSpec, config: Config) -> bool:
+    """Whether the product is `torch.matmul`'s, on decoded weights."""
+    is_fused = config.has("wgmma") and spec.m <= _MOST_FUSED_ROWS
+    is_wanted = config.has("dequantize") and torch_matmul.has_one_dtype(spec) and not is_fused
+    return is_wanted or spec.dtype == torch.float32
 
 
 def kernel_plan(
@@ -182,8 +190,7 @@ def kernel_plan(
         return decoder(format)(data, scales)
 
     plan = torch_plan(spec, Dequantizer(decode, _DECODED_ELEMENTS))
-    is_wanted = configs[0].has("dequantize") and torch_matmul.has_one_dtype(spec)
-    if is_wanted or spec.dtype == torch.float32:
+    if decodes_first(spec, configs[0]):
         for format in (spec.w_format, spec.x_format or spec.w_format):
             decoder(format)  # Compile now, while a build failure can still fall back.
         return plan

@@ -1,6 +1,7 @@
 """Tunes the block-scaled matmul: the settings to try, and how each is checked and timed."""
 
 import functools
+import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -13,6 +14,7 @@ from accel._samples.timing import copies_for_cold_cache, device_microseconds
 from accel._samples.workload import Workload
 from accel._tuning.config import Config
 from accel._tuning.kernels import TuningKey
+from accel._tuning.model import estimate, wgmma_settings
 from ..common.accuracy import TOLERANCE, relative_error
 from ..common.hooks import TuningTask
 from ..common.tuning import Tuner, likely_options
@@ -28,9 +30,7 @@ _FEW_ROWS = [
     (32, 256, 2, 3), (32, 512, 4, 3), (64, 256, 2, 3), (128, 128, 4, 4),
 ]  # fmt: skip
 _MANY_ROWS = [(128, 128, 8, 3), (128, 256, 8, 3), (128, 128, 4, 3), (64, 128, 4, 3), (64, 64, 4, 3)]
-# The same for the Gluon loops, which take MXFP4 weights and plain rows.
-_MMA = [(128, 256, 4, 1), (64, 256, 4, 1), (64, 256, 2, 1), (128, 128, 4, 1), (128, 128, 2, 1)]
-_WGMMA = [(128, 128, 8, 3), (128, 256, 8, 4), (64, 128, 4, 4), (128, 128, 4, 2)]
+_MMA: Options = (("mma", True),)
 _MOST_SCALED_ROWS = 128  # Decoding x takes registers too.
 
 
@@ -46,14 +46,8 @@ def candidates(device: Device, key: TuningKey) -> list[Config]:
         for way in ways
         for block_n, block_k, warps, stages in (_FEW_ROWS if rows <= 32 else _MANY_ROWS)
     ]
-    if not is_scaled and fields["weights"] == "4-bit":
-        arch = capabilities(device)
-        loops = {"mma": _MMA * (arch.has_ptx and rows <= 64), "wgmma": _WGMMA * arch.has_wgmma}
-        found += [
-            Config(block_m, block_n, warps, stages, 1, (*own, (flag, True)), block_k)
-            for flag, settings in loops.items()
-            for block_n, block_k, warps, stages in settings
-        ]
+    if not is_scaled and fields["weights"] == "4-bit" and capabilities(device).has_wgmma:
+        found += [replace(x, options=own + x.options) for x in wgmma_settings(device, rows)]
     # With "dequantize", the tiles serve only calls of mixed dtypes, so any safe tiles will do.
     decoding = Config(64, 64, 4, 2, 1, (*own, ("dequantize", True)), 64)
     return list(dict.fromkeys([*found, decoding]))
@@ -65,35 +59,55 @@ def _sample(spec: MatmulSpec, x: torch.Tensor) -> MatmulCall:
     return as_matmul_call(x if spec.x_format is None else quantize(x, spec.x_format), w)
 
 
+class _Workload:
+    """Calls of one spec on enough copies of the weights to keep the cache cold."""
+
+    def __init__(self, spec: MatmulSpec, torch_device: torch.device) -> None:
+        x = torch.randn(spec.m, spec.k, dtype=spec.dtype, device=torch_device)
+        first = _sample(spec, x)
+        others = range(1, copies_for_cold_cache(first.w.nbytes))
+        self.spec, self.calls = spec, [first, *(_sample(spec, x) for _ in others)]
+        exact = first._replace(out_dtype=torch.float32, backend="reference")
+        self.expected = plan.find_plan(exact).forward(exact)
+
+
 class MatmulTuner(Tuner):
     def __init__(self, spec: MatmulSpec, device: Device, torch_device: torch.device) -> None:
         super().__init__(device, torch_device)
         self._spec = replace(spec, rows=(_TOP_BUCKET_ROWS,)) if spec.m == _TOP_BUCKET else spec
-        x = torch.randn(self._spec.m, spec.k, dtype=spec.dtype, device=torch_device)
-        first = _sample(spec, x)
-        others = range(1, copies_for_cold_cache(first.w.nbytes))
-        self._calls = [first, *(_sample(spec, x) for _ in others)]
-        exact = first._replace(out_dtype=torch.float32, backend="reference")
-        self._expected = plan.find_plan(exact).forward(exact)
+        self._has_mma = estimate(device, plan.OP, plan.tuning_key(spec)).config.has("mma")
+        # `mma` changes only calls of a few rows, so a class that may take it is timed at both ends.
+        specs = [self._spec, replace(spec, rows=(1,))] if self._has_mma else [self._spec]
+        self._workloads = [_Workload(x, torch_device) for x in specs]
 
     def in_use(self, configs: Sequence[Config]) -> Config:
         return plan.fitted(self._spec, self._device, configs, self._torch_device).config
 
     def launches(self, compiled: Config) -> list[Config]:
-        may_split = self._spec.m <= 128 and not compiled.has("dequantize")
-        counts = (1, 2, 3, 4, 6, 8) if may_split else (1,)
-        return [replace(compiled, programs_per_unit=n) for n in counts]
+        is_fixed = self._spec.m > 128 or compiled.has("dequantize") or compiled.has("wgmma")
+        counts = (compiled.programs_per_unit,) if is_fixed else (1, 2, 3, 4, 6, 8)
+        found = [replace(compiled, programs_per_unit=n) for n in counts]
+        return found + [replace(x, options=x.options + _MMA) for x in found if self._has_mma]
 
     def microseconds(self, config: Config, repeats: int) -> float | None:
-        launch = plan.fitted(self._spec, self._device, [config], self._torch_device)
+        times = []
+        for workload in self._workloads:
+            if (microseconds := self._time(workload, config, repeats)) is None:
+                return None
+            times.append(microseconds)
+        return statistics.geometric_mean(times)
+
+    def _time(self, workload: _Workload, config: Config, repeats: int) -> float | None:
+        spec = workload.spec
+        launch = plan.fitted(spec, self._device, [config], self._torch_device)
         spills = launch.kernel.usage(self._device, self._torch_device).loop_spills
         if launch.config != config or spills:
             return None
-        run = plan.kernel_plan(self._spec, self._device, [config], self._torch_device).forward
-        if not relative_error(run(self._calls[0]), self._expected) <= TOLERANCE[self._spec.dtype]:
+        run = plan.kernel_plan(spec, self._device, [config], self._torch_device).forward
+        if not relative_error(run(workload.calls[0]), workload.expected) <= TOLERANCE[spec.dtype]:
             self.wrong.append(config)
             return None
-        calls = [functools.partial(run, call) for call in self._calls]
+        calls = [functools.partial(run, call) for call in workload.calls]
         return device_microseconds(calls, self._torch_device, repeats)
 
 

@@ -6,7 +6,6 @@ import statistics
 from dataclasses import replace
 
 import pytest
-import torch
 
 from accel._platform.device import TARGETS
 from accel._platform.vendors import find_vendor
@@ -14,8 +13,6 @@ from accel._tuning import model, table
 from accel._tuning.kernels import TUNED_KERNELS, honoured
 from accel._tuning.lookup import SHIPPED, shipped_row
 from accel.op_builder.attention.backends import splitk
-from accel.op_builder.scaled_matmul.jobs import usual
-from accel.op_builder.scaled_matmul.plan import configs_of
 
 H100 = TARGETS["sm90"]
 KEYS = [
@@ -51,7 +48,7 @@ def test_every_estimate_could_be_saved_as_a_row(card, tmp_path):
 
 def test_the_model_finds_the_tiles_that_tuning_did_on_the_h100_or_the_h200():
     def tile(config):
-        flags = {flag for flag in ("cudnn", "dequantize", "wgmma") if config.has(flag)}
+        flags = {flag for flag in ("cudnn", "dequantize", "mma", "wgmma") if config.has(flag)}
         return config.block_m, config.block_n, config.num_warps, flags
 
     found = collections.defaultdict(list)
@@ -79,23 +76,10 @@ def test_less_shared_memory_holds_fewer_programs():
     assert [row.config.programs_per_unit for row in rows] == [8, 4]
 
 
-@pytest.mark.parametrize("shared_memory", [60_000, 100_000, 150_000, H100.shared_memory])
-@pytest.mark.parametrize("rows", [64, 128, 256])
-def test_the_wgmma_loop_is_estimated_only_where_its_tiles_fit(rows, shared_memory):
+@pytest.mark.parametrize("rows", [16, 32, 64, 128, 256])
+def test_the_model_finds_the_hopper_matmuls_measured_rows(rows):
     key = ("weights", "4-bit"), ("activations", "16-bit"), ("rows", rows)
-    x = model.estimate(replace(H100, shared_memory=shared_memory), "scaled_matmul", key).config
-    tiles = x.num_stages * x.block_k * (2 * x.block_m + x.block_n // 2)
-    assert not x.has("wgmma") or tiles <= shared_memory
-
-
-def test_a_row_for_a_gluon_loop_is_only_for_calls_that_the_loop_can_serve():
-    pytest.importorskip("triton", "3.6")
-    from accel.kernels.matmul.launch import gluon_loop
-
-    spec = usual(256, "mxfp4")
-    (row,) = configs_of(spec, H100)
-    assert gluon_loop(spec, H100, row) == "wgmma"
-    assert configs_of(replace(spec, dtype=torch.float16), H100)[0].has("dequantize")
-    capped = replace(row, options=(*row.options, ("maxnreg", 128)))
-    for config in (capped, replace(row, block_n=256, num_warps=16)):
-        assert gluon_loop(spec, H100, config) is None
+    row = shipped_row(H100, "scaled_matmul", key)
+    found = model.estimate(H100, "scaled_matmul", key).config
+    assert row.measured
+    assert replace(found, options=tuple(sorted(found.options))) == row.config

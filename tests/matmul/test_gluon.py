@@ -1,7 +1,8 @@
-"""The Gluon kernels that a row asks for with `mma`, `wgmma` or `tma`."""
+"""The Gluon kernels that a row asks for with `mma` or `wgmma`."""
 
 import itertools
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -15,32 +16,34 @@ from tests.support.harness import DEVICE, NAN, assert_matches, ints, randn
 from tests.support.weights import exact_grouped, exact_product, mx_weights
 
 BF16 = torch.bfloat16
-MMA, WGMMA, TMA = (((flag, True), ("launch_pdl", True)) for flag in ("mma", "wgmma", "tma"))
+MMA, WGMMA = (((flag, True), ("launch_pdl", True)) for flag in ("mma", "wgmma"))
 pytestmark = [pytest.mark.hopper, pytest.mark.usefixtures("deadline")]
 configs = pytest.mark.parametrize(
     "config",
     [
         Config(16, 128, 4, 1, 4, MMA, 256),
-        Config(32, 64, 2, 1, 4, MMA, 128),
-        Config(16, 64, 4, 3, 4, WGMMA, 256),
-        Config(128, 128, 8, 3, 1, WGMMA, 128),
-        Config(16, 128, 8, 3, 2, TMA, 256),
-        Config(32, 64, 8, 2, 2, TMA, 256),
-        Config(64, 128, 8, 2, 2, TMA, 128),
-        Config(256, 128, 8, 3, 1, TMA, 128),
+        Config(16, 128, 8, 3, 2, WGMMA, 256),
+        Config(32, 64, 8, 2, 2, WGMMA, 256),
+        Config(64, 128, 8, 4, 1, WGMMA, 256),
+        Config(128, 128, 8, 2, 1, WGMMA, 128),
+        Config(256, 128, 8, 3, 1, WGMMA, 128),
     ],
     ids=str,
 )
 
 
+def bound(config, call, device=None):
+    """The kernel takes the call whatever its rows, as an expert may get any number of them."""
+    device, spec = device or describe(DEVICE), validate_matmul(call)
+    lowering = plan.gluon_lowering(replace(spec, rows=(1,)), device, config)
+    return lowering(spec, device, config).bind(DEVICE)
+
+
 def multiply(config, *operands, **options):
     """On a card that claims 3 compute units, each persistent program takes many tiles."""
-    call, card = as_matmul_call(*operands, **options), describe(DEVICE)
-    name, results = "hopper_matmul" if config.has("tma") else "gluon_matmul", []
+    call, card, results = as_matmul_call(*operands, **options), describe(DEVICE), []
     for device in (card, replace(card, compute_units=3)):
-        launch = plan.fitted(validate_matmul(call), device, [config], DEVICE)
-        assert launch.kernel.function.fn.__name__ == name
-        first, second = (launch.bind(DEVICE)(call) for _ in range(2))
+        first, second = (bound(config, call, device)(call) for _ in range(2))
         assert torch.equal(first.view(torch.int16), second.view(torch.int16))
         results.append(first)
     return results
@@ -52,6 +55,13 @@ def test_dense_products(config, m, n, k):
     x, w, bias = randn(m, k, dtype=BF16), mx_weights(n, k), randn(n)
     for out in multiply(config, x, w, bias):
         assert_matches(out, exact_product(x, w, bias))
+
+
+@configs
+def test_an_fp32_result(config):
+    x, w = randn(300, 1056, dtype=BF16), mx_weights(200, 1056)
+    for out in multiply(config, x, w, out_dtype=torch.float32):
+        assert_matches(out, exact_product(x, w))
 
 
 @configs
@@ -81,7 +91,7 @@ def test_grouped_products(config):
 def test_bad_offsets_hang_nothing_and_spoil_no_later_call(config, ends):
     x, w, good = randn(40, 2880, dtype=BF16), mx_weights(3, 77, 2880), ints([1, 20, 40])
     call = as_matmul_call(x, w, offsets=good)
-    run = plan.fitted(validate_matmul(call), describe(DEVICE), [config], DEVICE).bind(DEVICE)
+    run = bound(config, call)
     run(call._replace(offsets=ints(ends)))
     assert_matches(run(call), exact_grouped(x, w, good))
 
@@ -91,7 +101,7 @@ def test_a_chain_of_products_reads_what_the_one_before_wrote(config):
     """Each launch starts while the previous one runs, so it must wait before it loads x."""
     x, w = randn(config.block_m, 2880, dtype=BF16), mx_weights(2880, 2880)
     call, chain, graph = as_matmul_call(x, w), [x], torch.cuda.CUDAGraph()
-    run = plan.fitted(validate_matmul(call), describe(DEVICE), [config], DEVICE).bind(DEVICE)
+    run = bound(config, call)
     run(call)
     with torch.cuda.graph(graph):
         for _ in range(4):
@@ -102,8 +112,14 @@ def test_a_chain_of_products_reads_what_the_one_before_wrote(config):
         assert_matches(out, exact_product(given, w))
 
 
-def test_the_portable_kernel_serves_if_a_gluon_one_does_not_build(monkeypatch, forgetful):
-    monkeypatch.setattr("accel.kernels.matmul.gluon.kernel.gluon_matmul", None)
-    x, w = randn(128, 256, dtype=BF16), mx_weights(77, 256)
-    with pytest.warns(accel.FallbackWarning, match="in place of Hopper's"):
+@pytest.mark.parametrize(
+    ("rows", "lowering"),
+    [(1, "matmul.mma.launch.MmaMatmul"), (128, "hopper.matmul.launch.HopperMatmul")],
+)
+def test_the_portable_kernel_serves_if_a_gluon_one_does_not_build(
+    rows, lowering, monkeypatch, forgetful
+):
+    monkeypatch.setattr(f"accel.kernels.{lowering}.__init__", Mock(side_effect=RuntimeError(rows)))
+    x, w = randn(rows, 256, dtype=BF16), mx_weights(77, 256)
+    with pytest.warns(accel.FallbackWarning, match="in place of the Gluon one"):
         assert_matches(accel.scaled_matmul(x, w), exact_product(x, w))

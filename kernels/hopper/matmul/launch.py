@@ -10,36 +10,23 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from accel._calls.matmul import MatmulSpec
 from accel._common.records import changed
-from accel._platform.device import Device
-from accel._quant.formats import FORMATS, MX_FORMATS
+from accel._platform.device import Device, capabilities
 from accel._tuning.config import Config
+from accel._tuning.model import wgmma_stages
 from ...common.gluon import swizzled
 from ...matmul.kernel import MatmulPointers, MatmulSizes
 from ...matmul.launch import Matmul
 from ...runtime.kernel import Constant, Kernel, Launch
+from ...runtime.sizes import cdiv, most_tiles
 from .kernel import PRODUCER_REGISTERS, hopper_matmul
 from .work import CODES_PER_WORD, CONSUMER_ROWS, HopperMatmulVariant
 
 _WARPS = 8  # Two consumers, each a warp group.
 _TILES = (64, 256), (128, 128), (128, 256)  # As (block_n, block_k).
 _UNIT_REGISTERS = 512  # What the threads at one place in all of an SM's warp groups share.
-_MOST_ROWS_FOR_TWO = 64  # Up to this many rows, an SM's registers hold two programs.
+_MOST_ROWS_FOR_NARROW = 64
+_FP32_RESULT_BYTES = 28 << 10  # The extra shared memory in which to transpose an fp32 result.
 _ELEMENTS = {torch.bfloat16: (gl.bfloat16, "bf16"), torch.uint32: (gl.uint32, "u32")}
-
-
-def can_serve(spec: MatmulSpec, config: Config) -> bool:
-    codes = FORMATS[MX_FORMATS[spec.w_format]].float_name
-    has_operands = (codes, spec.x_format, spec.dtype) == ("e2m1", None, torch.bfloat16)
-    has_tiles = (config.block_n, config.block_k) in _TILES
-    # The ring needs two slots, as a consumer starts on the next before it frees its own.
-    has_shape = config.num_warps == _WARPS and config.block_m <= 256 and config.num_stages > 1
-    is_capped, is_empty = "maxnreg" in dict(config.options), 0 in (spec.m, spec.n, spec.k)
-    return has_operands and has_tiles and has_shape and not (is_capped or is_empty)
-
-
-def _slot_bytes(config: Config) -> int:
-    """x in bf16, the codes, and a word for each scale."""
-    return config.block_k * (2 * config.block_m + config.block_n // 2 + config.block_n // 8)
 
 
 def _descriptor(shape: Sequence[int], box: list[int], dtype: torch.dtype) -> tuple[Any, str]:
@@ -50,22 +37,43 @@ def _descriptor(shape: Sequence[int], box: list[int], dtype: torch.dtype) -> tup
     return TensorDescriptor.from_tensor(base, box, layout), f"tensordesc<{name}{box},{layout!r}>"
 
 
+def _narrowed(spec: MatmulSpec, device: Device, config: Config) -> Config:
+    """Narrow tiles fill a card more cheaply than a split of K, but each reads x again."""
+    tiles = most_tiles(spec.m, spec.experts + 1, config.block_m) * cdiv(spec.n, config.block_n)
+    is_idle = 2 * tiles <= device.compute_units and config.block_m <= _MOST_ROWS_FOR_NARROW
+    return replace(config, block_n=64) if is_idle and (64, config.block_k) in _TILES else config
+
+
 class HopperMatmul(Matmul):
-    """`Matmul` for a call and a setting that `can_serve` accepts."""
+    """`Matmul` for MXFP4 by bf16, with a setting that `can_serve` accepts."""
 
     _COUNTERS_PER_TILE = 2  # Each consumer merges its own half.
 
+    @staticmethod
+    def can_serve(device: Device, config: Config) -> bool:
+        has_tiles = (config.block_n, config.block_k) in _TILES and config.block_m <= 256
+        has_warps = config.num_warps == _WARPS and "maxnreg" not in dict(config.options)
+        # The ring needs two slots, as a consumer starts on the next before it frees its own.
+        has_ring = 2 <= config.num_stages <= wgmma_stages(device, config, programs=1)
+        return capabilities(device).has_wgmma and has_tiles and has_warps and has_ring
+
     def __init__(self, spec: MatmulSpec, device: Device, config: Config) -> None:
-        super().__init__(spec, device, config)
-        has_room = 2 * config.num_stages * _slot_bytes(config) <= device.shared_memory
-        programs = 2 if has_room and config.block_m <= _MOST_ROWS_FOR_TWO else 1
+        tiles = _narrowed(spec, device, config)
+        # A second program on a compute unit gains less than the splits of K to feed it would cost.
+        super().__init__(spec, device, replace(tiles, programs_per_unit=1))
+        self.config = config
+        if spec.out_dtype == torch.float32:
+            device = replace(device, shared_memory=device.shared_memory - _FP32_RESULT_BYTES)
+        stages = max(2, min(config.num_stages, wgmma_stages(device, tiles, programs=1)))
+        programs = 2 if stages <= wgmma_stages(device, tiles, programs=2) else 1
         mean = _UNIT_REGISTERS // (3 * programs) // 8 * 8
         self._variant = HopperMatmulVariant(
-            **vars(replace(self._variant, stages=config.num_stages)),
-            shares_rows=config.block_n == CONSUMER_ROWS.value,
+            **vars(self._variant),
+            stages=stages,
+            shares_rows=tiles.block_n == CONSUMER_ROWS.value,
             registers=(3 * mean - PRODUCER_REGISTERS.value) // 2 // 8 * 8,
         )
-        m, n, k, per_word = config.block_m, config.block_n, config.block_k, CODES_PER_WORD.value
+        m, n, k, per_word = tiles.block_m, tiles.block_n, tiles.block_k, CODES_PER_WORD.value
         words = max(spec.experts, 1), spec.n, spec.k // per_word
         self._x, x_type = _descriptor((spec.m, spec.k), [m, k], spec.dtype)
         self._w, w_type = _descriptor(words, [1, n, k // per_word], torch.uint32)

@@ -18,6 +18,8 @@ BATCH_K = gl.constexpr(64)
 
 @dataclass(frozen=True)
 class HopperMatmulVariant(MatmulVariant):
+    stages: int = 0
+    """The ring's slots."""
     registers: int = 0
     """For each thread of a consumer."""
     shares_rows: bool = False

@@ -1,4 +1,4 @@
-"""For few rows: the weights go straight to registers, and each thread decodes whole blocks.
+"""The weights go straight to registers, and each thread decodes whole blocks.
 
 Decoding is bound by instructions. The order of a sum along K is free, so the weights stay in the
 order that is cheapest to decode, and x is shuffled to match. An element's place in K is (round,
@@ -40,7 +40,7 @@ def _shuffled(x: gl.tensor, C: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def multiply_by_mma(
+def multiply(
     ptr: MatmulPointers,
     size: MatmulSizes,
     split: gl.tensor,

@@ -59,17 +59,6 @@ def rows_of(
 
 
 @gluon.jit
-def piece_of(
-    rows: Rows, number: gl.tensor, size_k: gl.tensor, PER_WORD: gl.constexpr, C: gl.constexpr
-) -> Any:
-    """A piece's addresses, and which of them may be read."""
-    first = number * rows.word.shape[1]
-    width = size_k // C.k_unit * (C.k_unit // PER_WORD)
-    is_inside = first < width if C.k_unit % C.block_k == 0 else first + rows.word < width
-    return rows.address + first, rows.live & is_inside
-
-
-@gluon.jit
 def load_piece(
     rows: Rows, number: gl.tensor, size_k: gl.tensor, PER_WORD: gl.constexpr, C: gl.constexpr
 ) -> gl.tensor:
@@ -78,8 +67,9 @@ def load_piece(
         last = size_k // (PER_WORD * rows.word.shape[1]) - 1
         return gl.load(rows.address + gl.minimum(number, last) * rows.word.shape[1])
     else:
-        address, live = piece_of(rows, number, size_k, PER_WORD, C)
-        return gl.load(address, live, 0)
+        first, width = number * rows.word.shape[1], size_k // C.k_unit * (C.k_unit // PER_WORD)
+        is_inside = first + rows.word < width
+        return gl.load(rows.address + first, rows.live & is_inside, 0)
 
 
 @gluon.jit

@@ -1,4 +1,4 @@
-"""Finds a program's tile, dense or grouped, and stores it. Both loops compute w @ x.T."""
+"""Finds a program's tile, dense or grouped, and stores it. The loop computes w @ x.T."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -7,12 +7,11 @@ from ...common.gluon import row_layout, vector_layout
 from ...common.sync import await_grid
 from ..grouped import find_tile
 from ..kernel import MatmulPointers, MatmulSizes, finish_tile, store_result
-from .mma import multiply_by_mma
-from .wgmma import multiply_by_wgmma
+from .multiply import multiply
 
 
 @gluon.jit
-def gluon_matmul(ptr: MatmulPointers, size: MatmulSizes, C: gl.constexpr) -> None:
+def mma_matmul(ptr: MatmulPointers, size: MatmulSizes, C: gl.constexpr) -> None:
     """`scaled_matmul`, or with `C.experts`, `grouped_matmul`."""
     tile, split = gl.program_id(0) // size.splits, gl.program_id(0) % size.splits
     if C.overlap_launch:
@@ -33,10 +32,7 @@ def gluon_matmul(ptr: MatmulPointers, size: MatmulSizes, C: gl.constexpr) -> Non
     if first_m < end:
         if not C.experts or expert < C.experts:
             own, w_start = MatmulSizes(end, size.n, size.k, size.splits), expert * size.n
-            if C.instruction == "wgmma":
-                share = multiply_by_wgmma(ptr, own, split, first_m, first_n, w_start, C)
-            else:
-                share = multiply_by_mma(ptr, own, split, first_m, first_n, w_start, C)
+            share = multiply(ptr, own, split, first_m, first_n, w_start, C)
             result = gl.convert_layout(share.permute(1, 0), layout)
             finish_tile(result, ptr, own, tile, split, m, n, w_start, C)
         elif split == 0:

@@ -1,1 +1,0 @@
-"""MXFP4 weights by bf16 rows on NVIDIA, in Gluon, which says which thread decodes what."""
