@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from hypothesis import example, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import accel
@@ -85,21 +85,7 @@ class History:
         self.kv, self.keep = self.kv.flip(1), self.keep.flip(0)
 
 
-@settings(max_examples=30, deadline=None, derandomize=True, database=None)
-@given(
-    window=st.sampled_from([None, 5, 20]),
-    recent=st.sampled_from([0, 1, 8]),
-    capacity=st.sampled_from([0, 7, 100, 600]),
-    has_holes=st.booleans(),
-    passes=st.lists(
-        st.tuples(st.sampled_from([1, 2, 17, 63, 130]), st.integers(0, 30), st.booleans()),
-        min_size=3,
-        max_size=6,
-    ),
-)
-@example(20, 8, 0, True, [(130, 0, False), (1, 0, True), (130, 30, False), (17, 2, True)])
-@example(20, 8, 100, False, [(63, 0, False), (63, 3, True), (1, 0, False), (130, 0, False)])
-def test_each_query_reads_its_recent_tokens_unrounded(window, recent, capacity, has_holes, passes):
+def check_passes(window, recent, capacity, has_holes, passes):
     torch.manual_seed(0)
     history = History(window, recent, capacity, has_holes)
     for count, cropped, is_swapped in passes:
@@ -108,6 +94,34 @@ def test_each_query_reads_its_recent_tokens_unrounded(window, recent, capacity, 
         if is_swapped:
             history.swap()
     history.add(1)
+
+
+# On a GPU these compile about 50 kernels, which separate cases share out among the workers.
+@pytest.mark.parametrize("window", [None, 5, 20])
+@pytest.mark.parametrize("recent", [0, 1, 8])
+@settings(max_examples=5, deadline=None, derandomize=True, database=None)
+@given(
+    capacity=st.sampled_from([0, 7, 100, 600]),
+    has_holes=st.booleans(),
+    passes=st.lists(
+        st.tuples(st.sampled_from([1, 2, 17, 63, 130]), st.integers(0, 30), st.booleans()),
+        min_size=3,
+        max_size=6,
+    ),
+)
+def test_each_query_reads_its_recent_tokens_unrounded(window, recent, capacity, has_holes, passes):
+    check_passes(window, recent, capacity, has_holes, passes)
+
+
+@pytest.mark.parametrize(
+    ("capacity", "has_holes", "passes"),
+    [
+        (0, True, [(130, 0, False), (1, 0, True), (130, 30, False), (17, 2, True)]),
+        (100, False, [(63, 0, False), (63, 3, True), (1, 0, False), (130, 0, False)]),
+    ],
+)
+def test_recent_tokens_stay_unrounded_as_a_ring_wraps(capacity, has_holes, passes):
+    check_passes(20, 8, capacity, has_holes, passes)
 
 
 def test_a_sliding_layer_takes_back_only_what_it_kept():
