@@ -53,6 +53,7 @@ def checks() -> list[Check]:
     half, bf16 = torch.float16, torch.bfloat16
     specs = [
         MatmulSpec((3,), 40, 2048, "mxfp4", None, bf16, bf16, bf16),
+        MatmulSpec((20,), 40, 288, "mxfp4", None, bf16, bf16, bf16),
         MatmulSpec((40,), 77, 96, "mxfp8", None, half, half, half),
         MatmulSpec((300,), 16, 64, "mxfp4", None, half, half, half),
         MatmulSpec((5,), 24, 512, "mxfp4", "mxfp8", bf16, half, half),

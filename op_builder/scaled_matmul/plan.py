@@ -19,7 +19,6 @@ from accel._tuning import model
 from accel._tuning.config import Config
 from accel._tuning.kernels import TuningKey, bucket
 from accel._tuning.lookup import find_row
-from accel._tuning.table import Row
 from accel.kernels.fallback import grouped
 from accel.kernels.fallback import matmul as torch_matmul
 from accel.kernels.fallback.matmul import IN_TORCH, Dequantizer
@@ -96,15 +95,22 @@ def gluon_lowering(spec: MatmulSpec, device: Device, config: Config) -> type[Mat
 
 
 def configs_of(spec: MatmulSpec, device: Device, is_portable: bool = False) -> Sequence[Config]:
-    """A `wgmma` row's tiles do not suit the portable kernel, which takes an estimate instead."""
+    return usable(spec, device, find_row(device, OP, tuning_key(spec)).configs, is_portable)
 
-    def usable(row: Row) -> list[Config]:
-        if not is_portable and gluon_lowering(spec, device, row.config):
-            return [row.config]
-        return [x.without("mma") for x in row.configs if not x.has("wgmma")]
 
-    key = tuning_key(spec)
-    return usable(find_row(device, OP, key)) or usable(model.estimate(device, OP, key))
+def usable(
+    spec: MatmulSpec, device: Device, configs: Sequence[Config], is_portable: bool = False
+) -> Sequence[Config]:
+    """The settings that a call gets from a row's `configs`.
+
+    The tiles of a row with `wgmma` do not suit the portable kernel, which then takes an estimate.
+    """
+    if not is_portable and gluon_lowering(spec, device, configs[0]):
+        return configs[:1]
+    portable = [x.without("mma") if is_portable else x for x in configs if not x.has("wgmma")]
+    if portable:
+        return portable
+    return usable(spec, device, model.estimate(device, OP, tuning_key(spec)).configs, is_portable)
 
 
 def fitted(
@@ -170,9 +176,9 @@ def _plan(call: MatmulCall) -> MatmulPlan:
     return plan._replace(needs=needs)
 
 
-def decodes_first(spec: MatmulSpec, config: Config) -> bool:
+def decodes_first(spec: MatmulSpec, device: Device, config: Config) -> bool:
     """Whether the product is `torch.matmul`'s, on decoded weights."""
-    is_fused = config.has("wgmma") and spec.m <= _MOST_FUSED_ROWS
+    is_fused = gluon_lowering(spec, device, config) and spec.m <= _MOST_FUSED_ROWS
     is_wanted = config.has("dequantize") and torch_matmul.has_one_dtype(spec) and not is_fused
     return is_wanted or spec.dtype == torch.float32
 
@@ -190,7 +196,7 @@ def kernel_plan(
         return decoder(format)(data, scales)
 
     plan = torch_plan(spec, Dequantizer(decode, _DECODED_ELEMENTS))
-    if decodes_first(spec, configs[0]):
+    if decodes_first(spec, device, configs[0]):
         for format in (spec.w_format, spec.x_format or spec.w_format):
             decoder(format)  # Compile now, while a build failure can still fall back.
         return plan

@@ -19,10 +19,10 @@ from ..common.accuracy import TOLERANCE, relative_error
 from ..common.hooks import TuningTask
 from ..common.tuning import Tuner, likely_options
 from . import plan
-from .jobs import class_specs, matmul_job
+from .jobs import class_specs, matmul_job, usual
 from .op import ScaledMatmulOp
 
-_TOP_BUCKET, _TOP_BUCKET_ROWS = 512, 2048  # The top bucket covers all larger M: time it at 2048.
+_TOP_BUCKET, _MANY = 512, 2048  # The top bucket covers all larger M, for which 2048 stands.
 
 # (block_n, block_k, warps, stages), for M <= 32 and for larger M.
 _FEW_ROWS = [
@@ -46,8 +46,9 @@ def candidates(device: Device, key: TuningKey) -> list[Config]:
         for way in ways
         for block_n, block_k, warps, stages in (_FEW_ROWS if rows <= 32 else _MANY_ROWS)
     ]
-    if not is_scaled and fields["weights"] == "4-bit" and capabilities(device).has_wgmma:
-        found += [replace(x, options=own + x.options) for x in wgmma_settings(device, rows)]
+    if not is_scaled and fields["weights"] == "4-bit":
+        hopper = (replace(x, options=own + x.options) for x in wgmma_settings(device, rows))
+        found += [x for x in hopper if plan.gluon_lowering(usual(rows, "mxfp4"), device, x)]
     # With "dequantize", the tiles serve only calls of mixed dtypes, so any safe tiles will do.
     decoding = Config(64, 64, 4, 2, 1, (*own, ("dequantize", True)), 64)
     return list(dict.fromkeys([*found, decoding]))
@@ -74,13 +75,17 @@ class _Workload:
 class MatmulTuner(Tuner):
     def __init__(self, spec: MatmulSpec, device: Device, torch_device: torch.device) -> None:
         super().__init__(device, torch_device)
-        self._spec = replace(spec, rows=(_TOP_BUCKET_ROWS,)) if spec.m == _TOP_BUCKET else spec
-        self._has_mma = estimate(device, plan.OP, plan.tuning_key(spec)).config.has("mma")
-        # `mma` changes only calls of a few rows, so a class that may take it is timed at both ends.
-        specs = [self._spec, replace(spec, rows=(1,))] if self._has_mma else [self._spec]
-        self._workloads = [_Workload(x, torch_device) for x in specs]
+        one_row, likely = replace(spec, rows=(1,)), estimate(device, plan.OP, plan.tuning_key(spec))
+        self._spec = spec
+        self._has_mma = likely.config.has("mma") and bool(
+            plan.gluon_lowering(one_row, device, likely.config)
+        )
+        # The first and the last class each span two kernels, so both their ends are timed.
+        ends = [one_row] * self._has_mma + [replace(spec, rows=(_MANY,))] * (spec.m == _TOP_BUCKET)
+        self._workloads = [_Workload(x, torch_device) for x in (spec, *ends)]
 
     def in_use(self, configs: Sequence[Config]) -> Config:
+        configs = plan.usable(self._spec, self._device, configs)
         return plan.fitted(self._spec, self._device, configs, self._torch_device).config
 
     def launches(self, compiled: Config) -> list[Config]:

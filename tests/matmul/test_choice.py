@@ -29,7 +29,7 @@ def lowered(spec, device=H100):
     """The Gluon kernel's launch, or None for the portable kernel."""
     config = plan.configs_of(spec, device)[0]
     lowering = plan.gluon_lowering(spec, device, config)
-    assert lowering or not (config.has("mma") or config.has("wgmma"))
+    assert lowering or not config.has("wgmma")
     return lowering and lowering(spec, device, config)
 
 
@@ -102,4 +102,25 @@ def test_narrow_tiles_and_then_splits_fill_the_card(rows, n, block_n, splits):
 @pytest.mark.parametrize(("rows", "is_fused"), [(512, True), (2048, True), (2049, False)])
 def test_only_the_largest_calls_decode_the_weights_first(rows, is_fused):
     spec = mxfp4(rows)
-    assert plan.decodes_first(spec, plan.configs_of(spec, H100)[0]) != is_fused
+    assert plan.decodes_first(spec, H100, plan.configs_of(spec, H100)[0]) != is_fused
+
+
+def test_mma_serves_the_fewest_rows_of_a_row_that_dequantizes():
+    config = Config(16, 64, 4, 2, 1, (("dequantize", True), ("mma", True)), 64)
+    assert [plan.decodes_first(mxfp4(rows), H100, config) for rows in (8, 9)] == [False, True]
+
+
+def test_a_triton_without_gluon_is_tuned_on_what_its_calls_get(monkeypatch):
+    spec = mxfp4(32)
+    row = plan.configs_of(spec, H100)
+    monkeypatch.setattr(plan.triton_support, "version", lambda: (3, 5))
+    assert row[0].has("wgmma")
+    assert plan.usable(spec, H100, row) == plan.configs_of(spec, H100, is_portable=True)
+    assert not any(x.has("wgmma") for x in tune.candidates(H100, plan.tuning_key(spec)))
+
+
+def test_a_lone_program_gets_all_of_a_compute_units_registers():
+    (row,) = plan.configs_of(mxfp4(16), H100)
+    lowering = plan.gluon_lowering(mxfp4(16), H100, row)
+    kernels = (lowering(mxfp4(16), H100, replace(row, programs_per_unit=n)).kernel for n in (1, 2))
+    assert [dict(kernel.options)["maxnreg"] for kernel in kernels] == [168, 80]

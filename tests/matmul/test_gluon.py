@@ -87,6 +87,14 @@ def test_grouped_products(config):
 
 
 @configs
+def test_more_experts_than_a_warp_has_threads(config):
+    offsets = torch.randint(0, 4, (128,), device=DEVICE).cumsum(0)
+    x, w = randn(400, 96, dtype=BF16), mx_weights(128, 77, 96)
+    for out in multiply(config, x, w, offsets=offsets):
+        assert_matches(out, exact_grouped(x, w, offsets))
+
+
+@configs
 @pytest.mark.parametrize("ends", [[-5, 3, 9], [30, 2, 40], [40, 0, 40], [3, 9, 1 << 30]])
 def test_bad_offsets_hang_nothing_and_spoil_no_later_call(config, ends):
     x, w, good = randn(40, 2880, dtype=BF16), mx_weights(3, 77, 2880), ints([1, 20, 40])

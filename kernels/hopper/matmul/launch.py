@@ -65,7 +65,8 @@ class HopperMatmul(Matmul):
         if spec.out_dtype == torch.float32:
             device = replace(device, shared_memory=device.shared_memory - _FP32_RESULT_BYTES)
         stages = max(2, min(config.num_stages, wgmma_stages(device, tiles, programs=1)))
-        programs = 2 if stages <= wgmma_stages(device, tiles, programs=2) else 1
+        has_room = stages <= wgmma_stages(device, tiles, programs=2)
+        programs = min(config.programs_per_unit, 2 if has_room else 1)
         mean = _UNIT_REGISTERS // (3 * programs) // 8 * 8
         self._variant = HopperMatmulVariant(
             **vars(self._variant),
