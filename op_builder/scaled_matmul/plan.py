@@ -78,7 +78,8 @@ def tuning_key(spec: MatmulSpec) -> TuningKey:
 def gluon_lowering(spec: MatmulSpec, device: Device, config: Config) -> type[Matmul] | None:
     """The class of the Gluon kernel that `config` asks for, if that kernel can serve the call."""
     has_gluon = triton_support.version() >= triton_support.OLDEST_FOR_GLUON
-    has_operands = (spec.w_format, spec.x_format, spec.dtype) == ("mxfp4", None, torch.bfloat16)
+    codes = FORMATS[MX_FORMATS[spec.w_format]].float_name
+    has_operands = (codes, spec.x_format, spec.dtype) == ("e2m1", None, torch.bfloat16)
     if not (has_gluon and has_operands) or env.interpreting() or 0 in (spec.m, spec.n, spec.k):
         return None
     if config.has("mma"):
