@@ -205,10 +205,10 @@ def _flash(device: Device, tiles: _Tensors, fields: dict[str, Any]) -> Iterator[
 
 
 def wgmma_stages(device: Device, config: Config, programs: int) -> int:
-    """How many of its tiles each of `programs` Hopper matmuls on one compute unit has room for."""
-    if programs > 1 and config.block_m > 64:  # Their sums would overflow the registers.
+    """The most stages that the Hopper matmul can have, with `programs` programs on each SM."""
+    if programs > 1 and config.block_m > 64:  # Two such accumulators overflow the registers.
         return 0
-    # A tile has x in bf16, the codes, and a word for each scale.
+    # A stage has x in bf16, the codes, and a word for each scale.
     tile = config.block_k * (2 * config.block_m + config.block_n // 2 + config.block_n // 8)
     return (device.shared_memory // programs - _EPILOGUE_BYTES) // tile
 
@@ -229,9 +229,9 @@ def _matmul(device: Device, fields: dict[str, Any]) -> Iterator[Config]:
     arch, rows = capabilities(device), fields["rows"]
     is_mxfp4 = (fields["weights"], fields["activations"]) == ("4-bit", "16-bit")
     hopper = [*wgmma_settings(device, rows)][:1] if is_mxfp4 and arch.has_wgmma else []
-    mma = (("mma", True),) * (is_mxfp4 and rows == MIN_TILE)
+    mma = (("mma", True),) * (is_mxfp4 and arch.has_ptx and rows == MIN_TILE)
     for config in (*hopper, *_portable_matmul(device, fields)):
-        yield replace(config, options=config.options + mma * arch.has_ptx)
+        yield replace(config, options=config.options + mma)
 
 
 def _portable_matmul(device: Device, fields: dict[str, Any]) -> Iterator[Config]:

@@ -50,6 +50,12 @@ def _side(format: str, dtype: torch.dtype, device: Device, is_raw: bool) -> tupl
     return Side(stored.planes, name, stored), Pointer(torch.uint16, 16)
 
 
+def row_tiles(spec: MatmulSpec, config: Config) -> int:
+    """The most tiles that the rows of x can need."""
+    # The rows after the last expert's are one more group, and without experts the only one.
+    return most_tiles(spec.m, spec.experts + 1, config.block_m)
+
+
 class Matmul:
     """The kernel and grid for every matmul with this `spec`.
 
@@ -100,8 +106,7 @@ class Matmul:
         )
         signature = pointers, _SIZE_TYPES, Constant(self._variant)
         options = compiler_options(config, device, awaits_grid=self._variant.overlap_launch)
-        # The rows after the last expert's are one more group, and without experts the only one.
-        m_tiles = most_tiles(spec.m, spec.experts + 1, config.block_m)
+        m_tiles = row_tiles(spec, config)
         if is_gradient:
             function, width = grouped_gradient, spec.k
             self._tiles, self.splits = m_tiles * cdiv(width, config.block_k), 1

@@ -72,7 +72,7 @@ def building() -> Iterator[None]:
 
 
 def hopper_first(reasons: list[str], plan: Callable[[list[str]], T], name: str = "Hopper's") -> T:
-    """`plan` takes the `reasons` against a Hopper kernel. A failure to build it becomes one."""
+    """`plan` takes the `reasons` against the kernel `name`. A failure to build it becomes one."""
     try:
         return plan(reasons)
     except BackendError as error:

@@ -35,7 +35,8 @@ if TYPE_CHECKING:
 OP = "scaled_matmul"
 _DECODED_ELEMENTS = 1 << 26  # The most weights that one launch dequantises.
 _NATIVE_ROWS = 128
-_MOST_FUSED_ROWS = 2048  # Over this, cuBLAS's lead on the Hopper kernel pays for a decoded copy.
+# With more rows, dequantising for cuBLAS beats the Hopper kernel. Estimated from 256 and 4,096.
+_MOST_FUSED_ROWS = 2048
 _GROUPED_ROWS = 128  # A row for more than this may leave the product to `torch.matmul`.
 
 

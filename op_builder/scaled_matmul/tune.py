@@ -22,7 +22,7 @@ from . import plan
 from .jobs import class_specs, matmul_job, usual
 from .op import ScaledMatmulOp
 
-_TOP_BUCKET, _MANY = 512, 2048  # The top bucket covers all larger M, for which 2048 stands.
+_TOP_BUCKET, _TOP_BUCKET_ROWS = 512, 2048  # The top bucket covers all larger M: time 2048 too.
 
 # (block_n, block_k, warps, stages), for M <= 32 and for larger M.
 _FEW_ROWS = [
@@ -60,7 +60,7 @@ def _sample(spec: MatmulSpec, x: torch.Tensor) -> MatmulCall:
     return as_matmul_call(x if spec.x_format is None else quantize(x, spec.x_format), w)
 
 
-class _Workload:
+class _TimedCalls:
     """Calls of one spec on enough copies of the weights to keep the cache cold."""
 
     def __init__(self, spec: MatmulSpec, torch_device: torch.device) -> None:
@@ -75,14 +75,15 @@ class _Workload:
 class MatmulTuner(Tuner):
     def __init__(self, spec: MatmulSpec, device: Device, torch_device: torch.device) -> None:
         super().__init__(device, torch_device)
-        one_row, likely = replace(spec, rows=(1,)), estimate(device, plan.OP, plan.tuning_key(spec))
-        self._spec = spec
-        self._has_mma = likely.config.has("mma") and bool(
-            plan.gluon_lowering(one_row, device, likely.config)
-        )
-        # The first and the last class each span two kernels, so both their ends are timed.
-        ends = [one_row] * self._has_mma + [replace(spec, rows=(_MANY,))] * (spec.m == _TOP_BUCKET)
-        self._workloads = [_Workload(x, torch_device) for x in (spec, *ends)]
+        self._spec, one_row = spec, replace(spec, rows=(1,))
+        likely = estimate(device, plan.OP, plan.tuning_key(spec)).config
+        self._has_mma = likely.has("mma") and bool(plan.gluon_lowering(one_row, device, likely))
+        specs = [spec]
+        if self._has_mma:  # The flag changes only calls of up to 8 rows.
+            specs.append(one_row)
+        if spec.m == _TOP_BUCKET:
+            specs.append(replace(spec, rows=(_TOP_BUCKET_ROWS,)))
+        self._workloads = [_TimedCalls(x, torch_device) for x in specs]
 
     def in_use(self, configs: Sequence[Config]) -> Config:
         configs = plan.usable(self._spec, self._device, configs)
@@ -102,7 +103,7 @@ class MatmulTuner(Tuner):
             times.append(microseconds)
         return statistics.geometric_mean(times)
 
-    def _time(self, workload: _Workload, config: Config, repeats: int) -> float | None:
+    def _time(self, workload: _TimedCalls, config: Config, repeats: int) -> float | None:
         spec = workload.spec
         launch = plan.fitted(spec, self._device, [config], self._torch_device)
         spills = launch.kernel.usage(self._device, self._torch_device).loop_spills

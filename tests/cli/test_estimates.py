@@ -83,3 +83,12 @@ def test_the_model_finds_the_hopper_matmuls_measured_rows(rows):
     found = model.estimate(H100, "scaled_matmul", key).config
     assert row.measured
     assert replace(found, options=tuple(sorted(found.options))) == row.config
+
+
+@pytest.mark.parametrize("shared_memory", [60_000, 100_000, 150_000, H100.shared_memory])
+@pytest.mark.parametrize("rows", [64, 128, 256])
+def test_the_hopper_matmul_is_estimated_only_where_its_tiles_fit(rows, shared_memory):
+    key = ("weights", "4-bit"), ("activations", "16-bit"), ("rows", rows)
+    x = model.estimate(replace(H100, shared_memory=shared_memory), "scaled_matmul", key).config
+    tiles = x.num_stages * x.block_k * (2 * x.block_m + x.block_n // 2)
+    assert not x.has("wgmma") or tiles <= shared_memory

@@ -124,3 +124,7 @@ def test_a_lone_program_gets_all_of_a_compute_units_registers():
     lowering = plan.gluon_lowering(mxfp4(16), H100, row)
     kernels = (lowering(mxfp4(16), H100, replace(row, programs_per_unit=n)).kernel for n in (1, 2))
     assert [dict(kernel.options)["maxnreg"] for kernel in kernels] == [168, 80]
+
+
+def test_many_rows_of_fp16_decode_the_weights_first():
+    assert plan.configs_of(mxfp4(256, dtype=torch.float16), H100)[0].has("dequantize")

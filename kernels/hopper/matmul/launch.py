@@ -15,16 +15,16 @@ from accel._tuning.config import Config
 from accel._tuning.model import wgmma_stages
 from ...common.gluon import swizzled
 from ...matmul.kernel import MatmulPointers, MatmulSizes
-from ...matmul.launch import Matmul
+from ...matmul.launch import Matmul, row_tiles
 from ...runtime.kernel import Constant, Kernel, Launch
-from ...runtime.sizes import cdiv, most_tiles
+from ...runtime.sizes import cdiv
 from .kernel import PRODUCER_REGISTERS, hopper_matmul
 from .work import CODES_PER_WORD, CONSUMER_ROWS, HopperMatmulVariant
 
 _WARPS = 8  # Two consumers, each a warp group.
 _TILES = (64, 256), (128, 128), (128, 256)  # As (block_n, block_k).
 _UNIT_REGISTERS = 512  # What the threads at one place in all of an SM's warp groups share.
-_MOST_ROWS_FOR_NARROW = 64
+_MOST_ROWS_FOR_NARROW = 64  # Halving `block_n` doubles the reads of x, so x must be small.
 _FP32_RESULT_BYTES = 28 << 10  # The extra shared memory in which to transpose an fp32 result.
 _ELEMENTS = {torch.bfloat16: (gl.bfloat16, "bf16"), torch.uint32: (gl.uint32, "u32")}
 
@@ -38,8 +38,8 @@ def _descriptor(shape: Sequence[int], box: list[int], dtype: torch.dtype) -> tup
 
 
 def _narrowed(spec: MatmulSpec, device: Device, config: Config) -> Config:
-    """Narrow tiles fill a card more cheaply than a split of K, but each reads x again."""
-    tiles = most_tiles(spec.m, spec.experts + 1, config.block_m) * cdiv(spec.n, config.block_n)
+    """Halves `block_n` if half the SMs would be idle. That costs less than splitting K."""
+    tiles = row_tiles(spec, config) * cdiv(spec.n, config.block_n)
     is_idle = 2 * tiles <= device.compute_units and config.block_m <= _MOST_ROWS_FOR_NARROW
     return replace(config, block_n=64) if is_idle and (64, config.block_k) in _TILES else config
 
@@ -59,7 +59,7 @@ class HopperMatmul(Matmul):
 
     def __init__(self, spec: MatmulSpec, device: Device, config: Config) -> None:
         tiles = _narrowed(spec, device, config)
-        # A second program on a compute unit gains less than the splits of K to feed it would cost.
+        # K is split only until each SM has one program, as further splits cost more than they gain.
         super().__init__(spec, device, replace(tiles, programs_per_unit=1))
         self.config = config
         if spec.out_dtype == torch.float32:

@@ -57,9 +57,9 @@ def multiply(
     by_element: gl.constexpr = fragment_layout(M, K, _BLOCK, WARPS, True)
     by_word: gl.constexpr = fragment_layout(N, K // _PER_WORD, _BLOCK // _PER_WORD, WARPS)
     by_block: gl.constexpr = fragment_layout(N, K // _BLOCK, 1, WARPS)
-    x_rows = rows_of(ptr.x, first_m, size.m, size.k, M, K, 1, by_element, C)
-    w_rows = rows_of(base, first, end, size.k, N, K, _PER_WORD, by_word, C)
-    scale_rows = rows_of(ptr.w_scales, first, end, size.k, N, K, _BLOCK, by_block, C)
+    x_rows = rows_of(ptr.x, first_m, size.m, size.k, M, 1, by_element, C)
+    w_rows = rows_of(base, first, end, size.k, N, _PER_WORD, by_word, C)
+    scale_rows = rows_of(ptr.w_scales, first, end, size.k, N, _BLOCK, by_block, C)
 
     layout: gl.constexpr = gl.NVMMADistributedLayout([2, 0], [WARPS, 1], [16, 8])
     acc = gl.full([N, M], 0.0, gl.float32, layout)

@@ -34,8 +34,7 @@ def fragment_layout(rows: int, width: int, run: int, warps: int, is_shared: bool
     higher = [[1 << bit, 0] for bit in range(3, rows.bit_length() - 1)]
     for_warps = [[0, 0]] * by_warp if is_shared else higher[1 : 1 + by_warp]
     registers = [*columns[:own], *(x for x in higher if x not in for_warps), *columns[own + 2 :]]
-    quad = [*columns[own:], [0, 0], [0, 0]][:2]
-    lanes = [*quad, [1, 0], [2, 0], [4, 0]]
+    lanes = [*columns[own : own + 2], [1, 0], [2, 0], [4, 0]]
     return gl.DistributedLinearLayout(registers, lanes, for_warps, [], [rows, width])
 
 
@@ -46,13 +45,12 @@ def rows_of(
     end: gl.tensor,
     size_k: gl.tensor,
     COUNT: gl.constexpr,
-    PIECE: gl.constexpr,
     PER_WORD: gl.constexpr,
     LAYOUT: gl.constexpr,
     C: gl.constexpr,
 ) -> Rows:
     row = first + gl.arange(0, COUNT, gl.SliceLayout(1, LAYOUT))
-    word = gl.arange(0, PIECE // PER_WORD, gl.SliceLayout(0, LAYOUT))[None, :]
+    word = gl.arange(0, C.block_k // PER_WORD, gl.SliceLayout(0, LAYOUT))[None, :]
     # Multiplying by a constant lets the compiler prove that each row is aligned.
     starts = offset(gl.minimum(row, end - 1), size_k // C.k_unit) * (C.k_unit // PER_WORD)
     return Rows(base + starts[:, None] + word, word, (row < end)[:, None])
