@@ -20,19 +20,20 @@ from accel._samples.workload import Workload
 from benchmarks.cases import CASES
 from benchmarks.limit import read_microseconds
 from benchmarks.peers import PEERS, Contender, ours, settings
+from benchmarks.turns import medians_in_turns
 
 DEVICE = torch.device("cuda", 0)
 LIBRARIES = ("cudnn", "sdpa_flash", "flashinfer", "xformers")
 
 
 def _eager(thunks: Mapping[str, Thunk]) -> dict[str, float]:
-    """Host microseconds per call. Contenders take turns, so that host noise hits all equally."""
-    times: dict[str, list[float]] = {name: [] for name in thunks}
-    for _ in range(9):
-        for name, thunk in thunks.items():
-            with settings(name):
-                times[name].append(host_microseconds(thunk, DEVICE, calls=200, repeats=1))
-    return {name: statistics.median(rounds) for name, rounds in times.items()}
+    """Host microseconds per call."""
+
+    def time(name: str) -> float:
+        with settings(name):
+            return host_microseconds(thunks[name], DEVICE, calls=200, repeats=1)
+
+    return medians_in_turns(time, thunks, 9)
 
 
 @torch.no_grad()

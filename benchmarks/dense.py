@@ -1,12 +1,11 @@
 """The forward pass of dense self-attention beside cuDNN's: python -m benchmarks.dense."""
 
 import functools
-import statistics
 
 import torch
 
 import accel
-from accel._samples.timing import device_microseconds
+from benchmarks.turns import graphs_in_turns
 
 DEVICE = torch.device("cuda", 0)
 _HEADS = 16
@@ -22,10 +21,8 @@ def speed_against_cudnn(batch: int, length: int, dim: int, causal: bool) -> floa
     cudnn = functools.partial(fused, *heads_first, None, False, 0.0, causal)
     torch.testing.assert_close(ours(), cudnn()[0].transpose(1, 2), atol=2e-2, rtol=2e-2)
 
-    times: dict[functools.partial[torch.Tensor], list[float]] = {ours: [], cudnn: []}
-    for thunk in [ours, cudnn, cudnn, ours] * 2:
-        times[thunk].append(device_microseconds([thunk], DEVICE, repeats=2))
-    return statistics.median(times[cudnn]) / statistics.median(times[ours])
+    times = graphs_in_turns({"accel": [ours], "cuDNN": [cudnn]}, DEVICE)
+    return times["cuDNN"] / times["accel"]
 
 
 def main() -> None:

@@ -7,7 +7,6 @@ import argparse
 import functools
 import itertools
 import json
-import statistics
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -17,12 +16,12 @@ import torch
 from torch import Tensor
 
 import accel
-from accel._samples.timing import copies_for_cold_cache, device_microseconds
+from accel._samples.timing import copies_for_cold_cache
 from accel.op_builder.attention.backends import hopper
 from benchmarks.step_cases import PAGE, STEPS, SWEEP, Step
+from benchmarks.turns import graphs_in_turns
 
 DEVICE = torch.device("cuda", 0)
-_TURNS = 6
 
 Attend = Callable[[Tensor, Tensor], Tensor]
 """Takes a copy of K and V."""
@@ -103,7 +102,7 @@ def portable(x: Batch, is_dense: bool = False) -> Attend:
 
 @torch.no_grad()
 def measure(step: Step, contenders: Mapping[str, Callable[[Batch], Attend]]) -> dict[str, float]:
-    """Microseconds. Contenders take turns, as long runs drift with the card's power."""
+    """Each contender's microseconds."""
     x = Batch(step)
     attends = {name: prepare(x) for name, prepare in contenders.items()}
     first, *others = (attend(*x.caches[0]).float() for attend in attends.values())
@@ -111,13 +110,10 @@ def measure(step: Step, contenders: Mapping[str, Callable[[Batch], Attend]]) -> 
         error = float((out - first).norm() / first.norm())
         if not error < (0.1 if step.cache_dtype.itemsize == 1 else 0.01):
             raise ArithmeticError(f"{name} differs by {error:.2g}")
-    times: dict[str, list[float]] = {name: [] for name in attends}
-    for turn in range(_TURNS):
-        for name in list(attends)[:: -1 if turn % 2 else 1]:
-            thunks = [functools.partial(attends[name], *kv) for kv in x.caches]
-            times[name].append(device_microseconds(thunks, DEVICE, repeats=3))
+    calls = {name: [functools.partial(f, *kv) for kv in x.caches] for name, f in attends.items()}
+    times = graphs_in_turns(calls, DEVICE)
     torch.cuda.empty_cache()
-    return {name: statistics.median(turns) for name, turns in times.items()}
+    return times
 
 
 def _table(steps: Mapping[str, Step], contenders: Mapping[str, Any]) -> dict[str, Any]:

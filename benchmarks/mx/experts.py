@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 
 import accel
-from accel._samples.timing import copies_for_cold_cache, device_microseconds
+from accel._samples.timing import copies_for_cold_cache
+from benchmarks.turns import graphs_in_turns
 
 DEVICE = torch.device("cuda", 0)
 EXPERTS, CHOSEN, WIDTH = 32, 4, 2880
@@ -76,10 +77,8 @@ def _compare(step: Step, *sides: tuple[Callable[..., list[Tensor]], Sequence[Pai
         error = float((found.float() - expected).norm() / expected.float().norm())
         if not error < 1e-2:
             raise SystemExit(f"accel is off by {error:.2g}")
-    bf16, own = (
-        device_microseconds([functools.partial(run, step, w) for w in copies], DEVICE, 9)
-        for run, copies in sides
-    )
+    plain, scaled = ([functools.partial(run, step, w) for w in copies] for run, copies in sides)
+    bf16, own = graphs_in_turns({"bf16": plain, "accel": scaled}, DEVICE).values()
     return f"{bf16:.1f} | {own:.1f} | {bf16 / own:.2f}x"
 
 

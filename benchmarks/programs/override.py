@@ -6,7 +6,6 @@ import argparse
 import contextlib
 import functools
 import importlib
-import statistics
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 from unittest import mock
@@ -19,6 +18,7 @@ import accel
 from accel._platform.device import describe
 from accel._samples.timing import Thunk, host_microseconds
 from accel.compat.sdpa import override
+from benchmarks.turns import medians_in_turns
 
 DEVICE = torch.device(accel.get_accelerator().device())
 DTYPE = torch.float32 if DEVICE.type == "cpu" else torch.bfloat16
@@ -72,13 +72,13 @@ def _built(name: str, dtype: torch.dtype, **sizes: int) -> Any:
 
 
 def _milliseconds(thunk: Thunk, contexts: Mapping[str, Context], rounds: int) -> dict[str, float]:
-    """Wall times, as the override costs host time. The order reverses in every other round."""
-    times: dict[str, list[float]] = {name: [] for name in contexts}
-    for turn in range(rounds):
-        for name in list(contexts)[:: -1 if turn % 2 else 1]:
-            with contexts[name]():
-                times[name].append(host_microseconds(thunk, DEVICE, calls=1, repeats=3) / 1e3)
-    return {name: statistics.median(each) for name, each in times.items()}
+    """Wall times, as the override costs host time."""
+
+    def time(name: str) -> float:
+        with contexts[name]():
+            return host_microseconds(thunk, DEVICE, calls=1, repeats=3) / 1e3
+
+    return medians_in_turns(time, contexts, rounds)
 
 
 def _forward_row(case: Case, rounds: int) -> list[str]:
