@@ -24,7 +24,7 @@ from accel.kernels.fallback import matmul as torch_matmul
 from accel.kernels.fallback.matmul import IN_TORCH, Dequantizer
 from accel.kernels.native import library
 from accel.kernels.native import matmul as native_matmul
-from accel.kernels.runtime.sizes import MAX_LENGTH
+from accel.kernels.runtime.sizes import MAX_LENGTH, cdiv
 from ..common import fitting, triton_support
 from ..common.choice import KernelOption, bind_kernel, unsupported
 from ..common.plan_cache import PlanCache
@@ -35,8 +35,8 @@ if TYPE_CHECKING:
 OP = "scaled_matmul"
 _DECODED_ELEMENTS = 1 << 26  # The most weights that one launch dequantises.
 _NATIVE_ROWS = 128
-# With more rows, dequantising for cuBLAS beats the Hopper kernel. Estimated from 256 and 4,096.
-_MOST_FUSED_ROWS = 2048
+# Two costs on an H200, in units of cuBLAS's time for one row of x.
+_FUSED_ROW_COST, _DEQUANTIZING_COST = 1.05, 230
 _GROUPED_ROWS = 128  # A row for more than this may leave the product to `torch.matmul`.
 
 
@@ -178,9 +178,18 @@ def _plan(call: MatmulCall) -> MatmulPlan:
     return plan._replace(needs=needs)
 
 
+def _fusing_pays(spec: MatmulSpec, device: Device, config: Config) -> bool:
+    """A fused kernel never dequantises to memory, but pays for padded tiles and idle SMs."""
+    columns, units = cdiv(spec.n, config.block_n), device.compute_units
+    tiles = cdiv(spec.m, config.block_m) * columns
+    waves = cdiv(tiles, units) / max(1, units // tiles)  # Fewer tiles than SMs split K.
+    padded_rows = waves * units * config.block_m / columns
+    return _FUSED_ROW_COST * padded_rows <= spec.m + _DEQUANTIZING_COST
+
+
 def decodes_first(spec: MatmulSpec, device: Device, config: Config) -> bool:
     """Whether the product is `torch.matmul`'s, on decoded weights."""
-    is_fused = gluon_lowering(spec, device, config) and spec.m <= _MOST_FUSED_ROWS
+    is_fused = gluon_lowering(spec, device, config) and _fusing_pays(spec, device, config)
     is_wanted = config.has("dequantize") and torch_matmul.has_one_dtype(spec) and not is_fused
     return is_wanted or spec.dtype == torch.float32
 

@@ -99,9 +99,15 @@ def test_narrow_tiles_and_then_splits_fill_the_card(rows, n, block_n, splits):
     assert (launch._variant.block_n, launch.splits) == (block_n, splits)
 
 
-@pytest.mark.parametrize(("rows", "is_fused"), [(512, True), (2048, True), (2049, False)])
-def test_only_the_largest_calls_decode_the_weights_first(rows, is_fused):
-    spec = mxfp4(rows)
+@pytest.mark.parametrize(
+    ("rows", "n", "is_fused"),
+    [
+        (257, 28672, False), (512, 28672, True), (2048, 28672, True), (4096, 28672, False),
+        (1024, 8192, True), (1024, 5760, False), (2048, 5760, False), (512, 4096, True),
+    ],
+)  # fmt: skip
+def test_the_largest_calls_and_those_that_fill_the_card_badly_decode_first(rows, n, is_fused):
+    spec = mxfp4(rows, n=n)
     assert plan.decodes_first(spec, H100, plan.configs_of(spec, H100)[0]) != is_fused
 
 
