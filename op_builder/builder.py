@@ -175,7 +175,8 @@ class BuiltInBuilder(OpBuilder):
     """The base of accel's own builders. Each names its `jobs` and `checks` modules."""
 
     _BACKENDS: ClassVar[Collection[str]] = KERNEL_OR_TORCH
-    _KERNEL_FOLDERS: ClassVar[Sequence[str]]
+    _KERNEL_FILES: ClassVar[Sequence[str]]
+    """Glob patterns under `kernels/`, without the suffix."""
     _LIBRARY: ClassVar[Library]
     _JOBS: Any
     _CHECKS: Any
@@ -185,8 +186,8 @@ class BuiltInBuilder(OpBuilder):
         return reasons | {"native": reasons["native"] or self._LIBRARY.why_unbuildable()}
 
     def sources(self) -> list[str]:
-        folders = *self._KERNEL_FOLDERS, "common", "quant"
-        paths = (path for folder in folders for path in _KERNELS.glob(f"{folder}/**/*.py"))
+        patterns = *self._KERNEL_FILES, "common/*", "quant/*"
+        paths = (path for pattern in patterns for path in _KERNELS.glob(f"{pattern}.py"))
         triton = [path for path in paths if b".jit\n" in path.read_bytes()]
         return sorted(map(str, triton + self._LIBRARY.sources()))
 

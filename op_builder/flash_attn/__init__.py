@@ -11,7 +11,7 @@ class FlashAttentionBuilder(BuiltInBuilder):
     NAME = "flash_attn"
     _OTHER_BUILD_VARS = ("DS_BUILD_FlashAttention",)
     _BACKENDS = tuple(ATTENTION.backends)
-    _KERNEL_FOLDERS = "flash", "hopper", "attention"
+    _KERNEL_FILES = "flash/*", "hopper/*", "hopper/derivatives/*", "attention/*"
     _LIBRARY = library.ATTENTION
     _JOBS, _CHECKS = jobs, checks
     _tuning_tasks = staticmethod(tune.tasks)

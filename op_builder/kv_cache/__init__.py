@@ -8,7 +8,7 @@ from .op import KVCacheOp
 
 class KVCacheBuilder(BuiltInBuilder):
     NAME = "kv_cache"
-    _KERNEL_FOLDERS = ("append",)
+    _KERNEL_FILES = ("append/*",)
     _LIBRARY = library.APPEND
     _JOBS, _CHECKS = jobs, checks
 

@@ -8,7 +8,7 @@ from .op import ScaledMatmulOp
 
 class ScaledMatmulBuilder(BuiltInBuilder):
     NAME = "scaled_matmul"
-    _KERNEL_FOLDERS = "matmul", "append"
+    _KERNEL_FILES = "matmul/**/*", "hopper/matmul/*", "hopper/rings", "append/*"
     _LIBRARY = library.MATMUL
     _JOBS, _CHECKS = jobs, checks
     _tuning_tasks = staticmethod(tune.tasks)

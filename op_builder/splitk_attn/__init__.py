@@ -10,7 +10,7 @@ from . import checks, jobs, tune
 class SplitKAttentionBuilder(BuiltInBuilder):
     NAME = "splitk_attn"
     _BACKENDS = tuple(ATTENTION.backends)
-    _KERNEL_FOLDERS = "splitk", "attention"
+    _KERNEL_FILES = "splitk/*", "attention/*"
     _LIBRARY = library.ATTENTION
     _JOBS, _CHECKS = jobs, checks
     _tuning_tasks = staticmethod(tune.tasks)
