@@ -31,7 +31,7 @@ DECODE = {
 }
 
 
-def _tasks(op: str, device: Device) -> Iterator[tuple[str, TuningTask]]:
+def _tasks(op: str, device: Device, smaller: Device) -> Iterator[tuple[str, TuningTask]]:
     if op == "decode":
         for name, workload in DECODE.items():
             yield name, next(splitk.tasks(device, workload, workload.lens))
@@ -39,9 +39,11 @@ def _tasks(op: str, device: Device) -> Iterator[tuple[str, TuningTask]]:
         for task in flash.tasks(device, Workload(()), ()):
             yield f"{task.op}, {format_key(task.key)}", task
     else:
-        for task in matmul.tasks(device, None, ()):
+        # The matmul's settings depend on shared memory, so those of both cards are tried.
+        for_each_card = (matmul.tasks(card, None, ()) for card in (device, smaller))
+        for task, other in zip(*for_each_card, strict=True):
             if ("activations", "16-bit") in task.key:
-                yield format_key(task.key), task
+                yield format_key(task.key), task._replace(jobs={**task.jobs, **other.jobs})
 
 
 def _estimate(task: TuningTask, device: Device) -> Config:
@@ -72,7 +74,7 @@ def main() -> None:
     arguments = parser.parse_args()
     device = describe(DEVICE)
     cards = device, replace(device, shared_memory=arguments.shared_memory)
-    tasks = [task for op in arguments.ops for task in _tasks(op, device)]
+    tasks = [task for op in arguments.ops for task in _tasks(op, *cards)]
     with pool.compilers(pool.default_workers()) as compilers:
         jobs = [job for _, task in tasks for job in task.jobs.values()]
         for fault in filter(None, compilers.map(pool.compile_job, jobs, [device] * len(jobs))):

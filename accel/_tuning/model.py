@@ -16,6 +16,9 @@ from .config import MIN_TILE, WHOLE_HEAD, Config
 from .kernels import TuningKey, honoured
 from .table import Row
 
+TALL_TILE = 256
+"""The most rows of x in a matmul's tile. With `dequantize`, such a tile serves where it pays."""
+
 _LATENCY_NS = 1800  # Of a load while memory is saturated. Times the bandwidth: bytes in flight.
 _TILE_BYTES = 32 << 10  # Enough of K and V to hide a tile's barriers and reductions.
 _WARP_TILE_BYTES = 8 << 10  # The same for a single warp, which has no barriers.
@@ -214,9 +217,10 @@ def wgmma_stages(device: Device, config: Config, programs: int) -> int:
 
 
 def wgmma_settings(device: Device, rows: int) -> Iterator[Config]:
-    """Settings that fill shared memory with the Hopper matmul's tiles, the likeliest first."""
-    flags: Options = (("wgmma", True), *(("dequantize", True),) * (rows > 256))
-    heights = [x for x in (256, 128) if x <= rows] or [rows]
+    """Settings that fill shared memory with the Hopper matmul's tiles, the largest first."""
+    flags: Options = (("wgmma", True), *(("dequantize", True),) * (rows > TALL_TILE))
+    # With more rows, only the tall tile keeps up with torch.matmul on decoded weights.
+    heights = [rows, rows // 2] if rows == TALL_TILE else [min(rows, TALL_TILE)]
     for height, depth in itertools.product(heights, (256, 128) if rows <= 64 else (128,)):
         config = Config(height, 128, 8, 1, 1, flags, depth)
         programs = 2 if wgmma_stages(device, config, 2) >= 3 else 1
@@ -228,10 +232,17 @@ def _matmul(device: Device, fields: dict[str, Any]) -> Iterator[Config]:
     """The Gluon kernels serve MXFP4 by bf16. The portable kernel's settings follow, for fp16."""
     arch, rows = capabilities(device), fields["rows"]
     is_mxfp4 = (fields["weights"], fields["activations"]) == ("4-bit", "16-bit")
-    hopper = [*wgmma_settings(device, rows)][:1] if is_mxfp4 and arch.has_wgmma else []
+    settings = wgmma_settings(device, rows) if is_mxfp4 and arch.has_wgmma else ()
+    # Two stages leave the loads exposed, so a smaller tile with three is quicker.
+    hopper = sorted(settings, key=lambda x: x.num_stages < 3)[:1]
     mma = (("mma", True),) * (is_mxfp4 and arch.has_ptx and rows == MIN_TILE)
     for config in (*hopper, *_portable_matmul(device, fields)):
         yield replace(config, options=config.options + mma)
+
+
+def _staged_bytes(rows: int, columns: int, depth: int, stages: int, is_weights_first: bool) -> int:
+    """A pipeline's tiles of x and of 8-bit weights. Weights that come first need one stage less."""
+    return depth * (2 * rows * stages + columns * (stages - is_weights_first))
 
 
 def _portable_matmul(device: Device, fields: dict[str, Any]) -> Iterator[Config]:
@@ -242,12 +253,15 @@ def _portable_matmul(device: Device, fields: dict[str, Any]) -> Iterator[Config]
     is_native = is_x_scaled and arch.scaled_mma is not None
     options: Options = (("dot_scaled", True),) * is_native
     most_rows = 128 if arch.has_async_copy or is_native else 64
-    if rows > most_rows and not is_native:
+    has_room = _staged_bytes(rows, 128, 128, 3, is_weights_first=True) <= device.shared_memory
+    if (rows, bits, is_x_scaled) == (TALL_TILE, 8, False) and arch.has_wgmma and has_room:
+        most_rows, options = rows, (("dequantize", True),)
+    elif rows > most_rows and not is_native:
         # Each tile of rows would decode the weights again, so torch.matmul on a copy is quicker.
         rows, options = 64, (("dequantize", True),)
     rows = min(rows, most_rows)
-    if arch.has_async_mma and rows > 64:  # The decoded weights then stay in registers.
-        options += (("weights_first", True),)
+    is_first = arch.has_async_mma and rows > 64  # The decoded weights then stay in registers.
+    options += (("weights_first", True),) * is_first
     columns = 128 if rows >= 64 and not (is_x_scaled and rows == 128) else 64
     threads = 128 if arch.has_async_copy and rows * columns <= 32 * registers else _BUSY_THREADS
     weights = registers // 2 if arch.has_async_copy else registers // 4 // arch.tile_copies
@@ -268,7 +282,8 @@ def _portable_matmul(device: Device, fields: dict[str, Any]) -> Iterator[Config]
         if programs == 1 and shared(2 * columns) <= device.shared_memory:
             columns, threads = 2 * columns, 2 * threads  # Two programs in one share their x.
     else:
-        while depth > 64 and (2 * rows + columns) * depth * stages > device.shared_memory:
+        room = device.shared_memory
+        while depth > 64 and _staged_bytes(rows, columns, depth, stages, is_first) > room:
             depth //= 2
     while True:
         warps = threads // device.warp_size

@@ -1,6 +1,7 @@
 """The shared memory and registers that a compiled kernel takes."""
 
 import contextlib
+import functools
 import re
 import subprocess
 import tempfile
@@ -23,6 +24,7 @@ class Usage(NamedTuple):
     """The instructions that use those words among the matrix products, which is where they cost."""
 
 
+@functools.cache  # Disassembling takes up to a second, and a tuner asks for each launch.
 def of_loaded(binary: Any) -> Usage:
     return _usage(binary, binary.n_regs, binary.n_spills)
 

@@ -37,6 +37,7 @@ _DECODED_ELEMENTS = 1 << 26  # The most weights that one launch dequantises.
 _NATIVE_ROWS = 128
 # Two costs on an H200, in units of cuBLAS's time for one row of x.
 _FUSED_ROW_COST, _DEQUANTIZING_COST = 1.05, 230
+_LARGE_WEIGHTS = 1 << 25  # Elements. Below this, merging a tall tile's splits costs too much.
 _GROUPED_ROWS = 128  # A row for more than this may leave the product to `torch.matmul`.
 
 
@@ -180,6 +181,8 @@ def _plan(call: MatmulCall) -> MatmulPlan:
 
 def _fusing_pays(spec: MatmulSpec, device: Device, config: Config) -> bool:
     """A fused kernel never dequantises to memory, but pays for padded tiles and idle SMs."""
+    if not gluon_lowering(spec, device, config):
+        return config.block_m >= model.TALL_TILE and spec.n * spec.k >= _LARGE_WEIGHTS
     columns, units = cdiv(spec.n, config.block_n), device.compute_units
     tiles = cdiv(spec.m, config.block_m) * columns
     waves = cdiv(tiles, units) / max(1, units // tiles)  # Fewer tiles than SMs split K.
@@ -189,9 +192,8 @@ def _fusing_pays(spec: MatmulSpec, device: Device, config: Config) -> bool:
 
 def decodes_first(spec: MatmulSpec, device: Device, config: Config) -> bool:
     """Whether the product is `torch.matmul`'s, on decoded weights."""
-    is_fused = gluon_lowering(spec, device, config) and _fusing_pays(spec, device, config)
-    is_wanted = config.has("dequantize") and torch_matmul.has_one_dtype(spec) and not is_fused
-    return is_wanted or spec.dtype == torch.float32
+    is_allowed = config.has("dequantize") and torch_matmul.has_one_dtype(spec)
+    return (is_allowed and not _fusing_pays(spec, device, config)) or spec.dtype == torch.float32
 
 
 def kernel_plan(

@@ -14,7 +14,7 @@ from accel._samples.timing import copies_for_cold_cache, device_microseconds
 from accel._samples.workload import Workload
 from accel._tuning.config import Config
 from accel._tuning.kernels import TuningKey
-from accel._tuning.model import estimate, wgmma_settings
+from accel._tuning.model import TALL_TILE, estimate, wgmma_settings
 from ..common.accuracy import TOLERANCE, relative_error
 from ..common.hooks import TuningTask
 from ..common.tuning import Tuner, likely_options
@@ -37,10 +37,12 @@ _MOST_SCALED_ROWS = 128  # Decoding x takes registers too.
 def candidates(device: Device, key: TuningKey) -> list[Config]:
     fields, is_async = dict(key), capabilities(device).has_async_copy
     is_scaled, rows = fields["activations"] == "scaled", fields["rows"]
-    block_m = min(rows, _MOST_SCALED_ROWS if is_scaled else 256)
+    block_m = min(rows, _MOST_SCALED_ROWS if is_scaled else TALL_TILE)
     own = likely_options(plan.OP, device)[0]
     ways: list[Options] = [(), (("weights_first", True),)]
     ways += [(("dot_scaled", True),)] * is_scaled
+    if block_m == TALL_TILE:  # Tuning is on large weights, and small ones are better decoded first.
+        ways = [(("dequantize", True), *way) for way in ways]
     found = [
         Config(block_m, block_n, warps, stages if is_async else 2, 1, own + way, block_k)
         for way in ways

@@ -92,3 +92,18 @@ def test_the_hopper_matmul_is_estimated_only_where_its_tiles_fit(rows, shared_me
     x = model.estimate(replace(H100, shared_memory=shared_memory), "scaled_matmul", key).config
     tiles = x.num_stages * x.block_k * (2 * x.block_m + x.block_n // 2)
     assert not x.has("wgmma") or tiles <= shared_memory
+
+
+@pytest.mark.parametrize(
+    ("bits", "rows", "shared_memory", "tile", "may_decode"),
+    [
+        (4, 32, 100_000, (32, 128), False),
+        (4, 512, 100_000, (64, 128), True),
+        (8, 256, H100.shared_memory, (256, 128), True),
+        (8, 256, 100_000, (64, 128), True),
+    ],
+)
+def test_shared_memory_decides_a_matmuls_tile(bits, rows, shared_memory, tile, may_decode):
+    key = ("weights", f"{bits}-bit"), ("activations", "16-bit"), ("rows", rows)
+    x = model.estimate(replace(H100, shared_memory=shared_memory), "scaled_matmul", key).config
+    assert ((x.block_m, x.block_k), x.has("dequantize")) == (tile, may_decode)

@@ -86,7 +86,7 @@ def test_the_hopper_kernel_declines_a_setting_that_it_cannot_honour(change):
 def test_the_hopper_kernel_takes_each_setting_that_the_tuner_offers_it(rows, shared_memory):
     spec, card = mxfp4(rows), replace(H100, shared_memory=shared_memory)
     offered = [x for x in tune.candidates(card, plan.tuning_key(spec)) if x.has("wgmma")]
-    assert offered
+    assert bool(offered) == (rows <= 256 or card == H100)  # Only the tallest tile serves more.
     assert all(plan.gluon_lowering(spec, card, x) for x in offered)
 
 
@@ -108,6 +108,14 @@ def test_narrow_tiles_and_then_splits_fill_the_card(rows, n, block_n, splits):
 )  # fmt: skip
 def test_the_largest_calls_and_those_that_fill_the_card_badly_decode_first(rows, n, is_fused):
     spec = mxfp4(rows, n=n)
+    assert plan.decodes_first(spec, H100, plan.configs_of(spec, H100)[0]) != is_fused
+
+
+@pytest.mark.parametrize(
+    ("rows", "n", "is_fused"), [(129, 8192, True), (256, 1024, False), (257, 8192, False)]
+)
+def test_mxfp8_takes_the_tall_tile_only_on_large_weights(rows, n, is_fused):
+    spec = replace(mxfp4(rows, n=n), w_format="mxfp8")
     assert plan.decodes_first(spec, H100, plan.configs_of(spec, H100)[0]) != is_fused
 
 
