@@ -78,6 +78,13 @@ def test_each_row_of_the_table_at_full_size(format, rows):
         assert_matches(accel.scaled_matmul(factor, w, backend="triton"), exact_product(factor, w))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_large_mxfp8_weights_with_ragged_edges(dtype):
+    x, w, bias = randn(200, 4128, dtype=dtype), weights(8201, 4128, "mxfp8"), randn(8201)
+    assert_matches(accel.scaled_matmul(x, w, bias, backend="triton"), exact_product(x, w, bias))
+
+
 @pytest.mark.graphs
 def test_a_captured_product_replays():
     x, w, graph = randn(2, 4096, dtype=torch.bfloat16), weights(128, 4096), torch.cuda.CUDAGraph()
