@@ -17,7 +17,7 @@ from .kernels import TuningKey, honoured
 from .table import Row
 
 TALL_TILE = 256
-"""The most rows of x in a matmul's tile. With `dequantize`, such a tile serves where it pays."""
+"""The largest `block_m` of a matmul: the rows of x in one tile."""
 
 _LATENCY_NS = 1800  # Of a load while memory is saturated. Times the bandwidth: bytes in flight.
 _TILE_BYTES = 32 << 10  # Enough of K and V to hide a tile's barriers and reductions.
@@ -219,7 +219,7 @@ def wgmma_stages(device: Device, config: Config, programs: int) -> int:
 def wgmma_settings(device: Device, rows: int) -> Iterator[Config]:
     """Settings that fill shared memory with the Hopper matmul's tiles, the largest first."""
     flags: Options = (("wgmma", True), *(("dequantize", True),) * (rows > TALL_TILE))
-    # With more rows, only the tall tile keeps up with torch.matmul on decoded weights.
+    # Beyond TALL_TILE rows, torch.matmul on decoded weights beats any shorter tile.
     heights = [rows, rows // 2] if rows == TALL_TILE else [min(rows, TALL_TILE)]
     for height, depth in itertools.product(heights, (256, 128) if rows <= 64 else (128,)):
         config = Config(height, 128, 8, 1, 1, flags, depth)
@@ -241,7 +241,7 @@ def _matmul(device: Device, fields: dict[str, Any]) -> Iterator[Config]:
 
 
 def _staged_bytes(rows: int, columns: int, depth: int, stages: int, is_weights_first: bool) -> int:
-    """A pipeline's tiles of x and of 8-bit weights. Weights that come first need one stage less."""
+    """Shared memory for 16-bit x and 8-bit weights. `weights_first` saves a weight tile."""
     return depth * (2 * rows * stages + columns * (stages - is_weights_first))
 
 
@@ -260,8 +260,9 @@ def _portable_matmul(device: Device, fields: dict[str, Any]) -> Iterator[Config]
         # Each tile of rows would decode the weights again, so torch.matmul on a copy is quicker.
         rows, options = 64, (("dequantize", True),)
     rows = min(rows, most_rows)
-    is_first = arch.has_async_mma and rows > 64  # The decoded weights then stay in registers.
-    options += (("weights_first", True),) * is_first
+    # As the product's first operand, the decoded weights stay in registers.
+    is_weights_first = arch.has_async_mma and rows > 64
+    options += (("weights_first", True),) * is_weights_first
     columns = 128 if rows >= 64 and not (is_x_scaled and rows == 128) else 64
     threads = 128 if arch.has_async_copy and rows * columns <= 32 * registers else _BUSY_THREADS
     weights = registers // 2 if arch.has_async_copy else registers // 4 // arch.tile_copies
@@ -283,7 +284,7 @@ def _portable_matmul(device: Device, fields: dict[str, Any]) -> Iterator[Config]
             columns, threads = 2 * columns, 2 * threads  # Two programs in one share their x.
     else:
         room = device.shared_memory
-        while depth > 64 and _staged_bytes(rows, columns, depth, stages, is_first) > room:
+        while depth > 64 and _staged_bytes(rows, columns, depth, stages, is_weights_first) > room:
             depth //= 2
     while True:
         warps = threads // device.warp_size

@@ -35,9 +35,10 @@ if TYPE_CHECKING:
 OP = "scaled_matmul"
 _DECODED_ELEMENTS = 1 << 26  # The most weights that one launch dequantises.
 _NATIVE_ROWS = 128
-# Two costs on an H200, in units of cuBLAS's time for one row of x.
-_FUSED_ROW_COST, _DEQUANTIZING_COST = 1.05, 230
-_LARGE_WEIGHTS = 1 << 25  # Elements. Below this, merging a tall tile's splits costs too much.
+# The two costs are from an H200, in units of cuBLAS's time for one row of x.
+_FUSED_ROW_COST = 1.05  # One row of x in the Hopper kernel.
+_DEQUANTIZING_COST = 230  # Dequantising all the weights once.
+_LARGE_WEIGHTS = 1 << 25  # With fewer weights, dequantising beats the portable kernel's tall tile.
 _GROUPED_ROWS = 128  # A row for more than this may leave the product to `torch.matmul`.
 
 
@@ -180,12 +181,13 @@ def _plan(call: MatmulCall) -> MatmulPlan:
 
 
 def _fusing_pays(spec: MatmulSpec, device: Device, config: Config) -> bool:
-    """A fused kernel never dequantises to memory, but pays for padded tiles and idle SMs."""
+    """Whether the fused kernel is quicker than dequantising and then calling `torch.matmul`."""
     if not gluon_lowering(spec, device, config):
         return config.block_m >= model.TALL_TILE and spec.n * spec.k >= _LARGE_WEIGHTS
+    # The kernel runs whole waves of whole tiles, so padding and idle SMs cost as much as rows.
     columns, units = cdiv(spec.n, config.block_n), device.compute_units
     tiles = cdiv(spec.m, config.block_m) * columns
-    waves = cdiv(tiles, units) / max(1, units // tiles)  # Fewer tiles than SMs split K.
+    waves = cdiv(tiles, units) / max(1, units // tiles)  # With SMs to spare, K is split.
     padded_rows = waves * units * config.block_m / columns
     return _FUSED_ROW_COST * padded_rows <= spec.m + _DEQUANTIZING_COST
 

@@ -41,7 +41,7 @@ def candidates(device: Device, key: TuningKey) -> list[Config]:
     own = likely_options(plan.OP, device)[0]
     ways: list[Options] = [(), (("weights_first", True),)]
     ways += [(("dot_scaled", True),)] * is_scaled
-    if block_m == TALL_TILE:  # Tuning is on large weights, and small ones are better decoded first.
+    if block_m == TALL_TILE:  # The flag lets small weights, which are not timed, use torch.matmul.
         ways = [(("dequantize", True), *way) for way in ways]
     found = [
         Config(block_m, block_n, warps, stages if is_async else 2, 1, own + way, block_k)

@@ -146,7 +146,8 @@ def test_sources_hold_every_function_that_a_builder_compiles(name, monkeypatch):
     from accel.kernels.runtime.kernel import Kernel
 
     pending, files, builder = [], {}, find_builder(name)(TARGETS["sm90"])
-    monkeypatch.setattr("accel._platform.env.interpreting", lambda: False)  # It hides Gluon.
+    # Under Triton's interpreter, no job would choose a Gluon kernel.
+    monkeypatch.setattr("accel._platform.env.interpreting", lambda: False)
     monkeypatch.setattr(Kernel, "fits", lambda *_: True)
     monkeypatch.setattr(Kernel, "binary", lambda kernel, *_: pending.append(kernel.function))
     for job in builder.jobs():
