@@ -20,6 +20,8 @@ class SplitKGrid(NamedTuple):
     workers: Any
     splits: Any
     """None for Stream-K. Otherwise the maximum splits of a sequence, set by its length alone."""
+    is_paired: Any = False
+    """Whether a compute unit gets two programs where the tuning row asks for one."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,8 @@ class SplitKVariant(Tiles):
     """The minimum key tiles per split, when `SplitKGrid.splits` is set."""
     shares_splits: bool
     """Whether `SplitKGrid.splits` is divided among a sequence's items, to bound scratch memory."""
+    paired_stages: int
+    """The pipeline's stages when `SplitKGrid.is_paired`, or 0 to keep the tuning row's."""
     partial_size: int
     merge_width: int
     """Partial results per load, when merging."""

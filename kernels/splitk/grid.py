@@ -57,6 +57,18 @@ def min_share(config: Config) -> int:
     return cdiv(_MIN_KEYS_PER_WORKER, config.block_n)
 
 
+def paired_stages(spec: AttentionSpec, config: Config) -> int:
+    """Stages that halve a program's loads in flight, or 0 if the pipeline must stay as it is.
+
+    Two programs with full pipelines ask for more than memory can deliver. Loads then queue, some
+    programs fall far behind, and the launch waits for those. A paged loop spends half its stages on
+    page numbers, so it has none to spare.
+    """
+    may_pair = config.programs_per_unit == 1 and not spec.uses("num_splits", "batch_invariant")
+    is_deep = config.num_stages > 3 and not spec.page_size
+    return config.num_stages // 2 + 1 if may_pair and is_deep else 0
+
+
 def most_items(spec: AttentionSpec, rows: int) -> int:
     if spec.packed_q and spec.max_queries * spec.group > rows:
         return spec.batch + spec.queries * spec.group // rows
@@ -90,7 +102,9 @@ def choose_grid(
     # A program alone on its compute unit leaves memory idle at the start of each item, so use two
     # for many short items. Paged items may be short, whatever the width of the page table.
     may_be_short = keys <= _SHORT_KEYS or spec.page_size > 0
-    if config.programs_per_unit == 1 and may_be_short and items * spec.kv_heads >= 2 * programs:
+    are_many = items * spec.kv_heads >= 2 * programs
+    is_paired = config.programs_per_unit == 1 and may_be_short and are_many
+    if is_paired:
         programs *= 2
     workers = max(1, min(programs // spec.kv_heads, items * cdiv(key_tiles, min_share(config))))
 
@@ -104,4 +118,4 @@ def choose_grid(
     extra_keys = items * keys / even - items * keys / workers
     is_worth_it = even >= 0.95 * workers or extra_keys <= _MERGE_KEYS
     divides = items % even == 0 or even % items == 0
-    return SplitKGrid(even if is_worth_it and divides else workers, None)
+    return SplitKGrid(even if is_worth_it and divides else workers, None, is_paired)

@@ -38,8 +38,9 @@ def _fold_keys(
     end: tl.tensor,
     HAS_DRAFTS: tl.constexpr,
     C: tl.constexpr,
+    STAGES: tl.constexpr = None,
 ) -> State:
-    for first in range(start, end, C.block_n):
+    for first in tl.range(start, end, C.block_n, num_stages=STAGES):
         keys = first + tl.arange(0, C.block_n)
         place = find_keys(args, seq, kv_head, first, end, C)
         if C.block_k:
@@ -70,14 +71,17 @@ def _attend(
 ) -> State:
     q = load_queries(args, query_offsets(args, seq, rows, C), kv_head, C)
     sums = begin_tiles(C.block_m, C.block_n, C.v.block) if C.v.is_plain else begin_codes(C)
-    if args.ptr.draft_mask is None:
-        sums = _fold_keys(args, seq, rows, kv_head, q, sums, start, end, False, C)
-    else:
+    if args.ptr.draft_mask is not None:
         # Only the last tiles hold draft tokens. Earlier tiles get a faster loop with no draft mask.
         prompt = tl.maximum(seq.k_len - seq.q_len - start, 0) // C.block_n * C.block_n
         drafts = tl.minimum(start + prompt, end)
         sums = _fold_keys(args, seq, rows, kv_head, q, sums, start, drafts, False, C)
         sums = _fold_keys(args, seq, rows, kv_head, q, sums, drafts, end, True, C)
+    elif C.paired_stages > 0 and args.grid.is_paired != 0:
+        # One binary holds both loops, so that a new batch size or length needs no compile.
+        sums = _fold_keys(args, seq, rows, kv_head, q, sums, start, end, False, C, C.paired_stages)
+    else:
+        sums = _fold_keys(args, seq, rows, kv_head, q, sums, start, end, False, C)
     state = end_tiles(sums) if C.v.is_plain else end_codes(args, sums, kv_head, C)
     # Quantised V needs `join_copies` even with one copy: without the reduction, RDNA's compiler
     # repeats the whole accumulator in every warp.

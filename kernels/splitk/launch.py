@@ -38,7 +38,15 @@ from ..runtime.operands import (
 )
 from ..runtime.sizes import MAX_LENGTH, cdiv, next_power_of_2
 from .arguments import SplitKPointers, SplitKVariant
-from .grid import NARROW_ROWS, can_be_narrow, choose_grid, min_share, min_split, wanted_rows
+from .grid import (
+    NARROW_ROWS,
+    can_be_narrow,
+    choose_grid,
+    min_share,
+    min_split,
+    paired_stages,
+    wanted_rows,
+)
 from .kernel import splitk_attention
 
 _NO_SCALES = None, None
@@ -95,7 +103,7 @@ class SplitK:
 
     @property
     def scratch_floats(self) -> int:
-        spec, (workers, splits) = self.spec, self.grid
+        spec, (workers, splits, _) = self.spec, self.grid
         sharers = spec.batch * splits if self.variant.shares_splits else workers
         may_share = workers > 1 and splits != 1
         return 2 * sharers * spec.kv_heads * self.variant.partial_size * may_share
@@ -221,6 +229,7 @@ def _variant(
         min_share=1 if has_splits else min_share(config),
         min_split=min_split(spec, config),
         shares_splits=call.batch_invariant and call.num_splits is None,
+        paired_stages=paired_stages(spec, config),
         partial_size=cdiv(rows * (tiles.v.block + 2), 32) * 32,
         merge_width=merge_width,
         fan_in=max(4, merge_width),

@@ -17,6 +17,7 @@ from tests.support.harness import DEVICE, assert_matches, ints, python, qkv
 
 H100 = TARGETS["sm90"]
 CONFIG = Config(16, 64, 4, 3, 1)
+DEEP = replace(CONFIG, num_stages=4)
 
 
 def lowered(workload, config=CONFIG, **options):
@@ -26,11 +27,12 @@ def lowered(workload, config=CONFIG, **options):
     return SplitK(call, validate(call), H100, config)
 
 
+@pytest.mark.parametrize("config", [CONFIG, DEEP])
 @pytest.mark.parametrize("page_size", [0, 16])
-def test_lengths_and_batch_sizes_share_one_kernel(page_size):
+def test_lengths_and_batch_sizes_share_one_kernel(page_size, config):
     lengths = [1, 2, 15, 16, 17, 64, 255, 256, 1000, 2048, 100_000]
     workloads = [Workload((n,) * b, page_size=page_size) for n in lengths for b in (1, 2, 16, 33)]
-    assert len({lowered(workload).kernel for workload in workloads}) == 1
+    assert len({lowered(workload, config).kernel for workload in workloads}) == 1
 
 
 def test_scratch_does_not_grow_with_capacity_or_batch():
@@ -57,12 +59,38 @@ def test_the_rule_for_workers(batch, keys, workers):
     assert lowered(Workload((keys,) * batch)).grid.workers == workers
 
 
+@pytest.mark.parametrize(
+    ("batch", "keys", "is_paired"), [(33, 1024, True), (32, 1024, False), (33, 1025, False)]
+)
+def test_only_many_short_sequences_pair_programs(batch, keys, is_paired):
+    assert lowered(Workload((keys,) * batch)).grid.is_paired == is_paired
+
+
+@pytest.mark.parametrize(
+    ("config", "page_size", "stages"),
+    [(DEEP, 0, 3), (DEEP, 16, 0), (CONFIG, 0, 0), (replace(DEEP, programs_per_unit=2), 0, 0)],
+)
+def test_paired_programs_shorten_only_a_deep_dense_pipeline(config, page_size, stages):
+    assert lowered(Workload((64,), page_size=page_size), config).variant.paired_stages == stages
+
+
+@pytest.mark.parametrize("cache", [None, "int8"])
+@pytest.mark.parametrize("lens", [(300, 0, 64, 65, 1, 129, 200), (700, 90)])
+def test_both_pipelines_of_one_kernel_are_right(lens, cache):
+    call = Workload(lens, 4, 2, 64, torch.float16, cache=cache).call(DEVICE)
+    card = replace(triton_support.scheduled_as(describe(DEVICE)), compute_units=4)
+    launch = fitted(call, validate(call), card, [replace(DEEP, block_n=32)])
+    assert launch.variant.paired_stages == 3
+    assert launch.grid.is_paired == (len(lens) > 2)
+    assert_matches(launch.bind()(call)[0], oracle.attention(*call[:3], **call.options)[0])
+
+
 def test_a_window_is_split_by_its_own_size():
     assert lowered(Workload((100_000,)), window=(127, 0)).grid.workers == 2
 
 
 def test_forced_splits():
-    assert lowered(Workload((4096,) * 3), num_splits=5).grid == (15, 5)
+    assert lowered(Workload((4096,) * 3), num_splits=5).grid == (15, 5, False)
     assert lowered(Workload((4096,) * 3), num_splits=1).scratch_floats == 0
 
 
