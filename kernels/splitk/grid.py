@@ -58,7 +58,7 @@ def min_share(config: Config) -> int:
 
 
 def paired_stages(spec: AttentionSpec, config: Config) -> int:
-    """Stages that halve a program's loads in flight, or 0 if the pipeline must stay as it is.
+    """Stages that keep half as many tiles in flight, rounded up, or 0 to keep the row's stages.
 
     Two programs with full pipelines ask for more than memory can deliver. Loads then queue, some
     programs fall far behind, and the launch waits for those. A paged loop spends half its stages on
