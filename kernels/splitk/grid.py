@@ -64,9 +64,8 @@ def paired_stages(spec: AttentionSpec, config: Config) -> int:
     programs fall far behind, and the launch waits for those. A paged loop spends half its stages on
     page numbers, so it has none to spare.
     """
-    may_pair = config.programs_per_unit == 1 and not spec.uses("num_splits", "batch_invariant")
     is_deep = config.num_stages > 3 and not spec.page_size
-    return config.num_stages // 2 + 1 if may_pair and is_deep else 0
+    return config.num_stages // 2 + 1 if is_deep and config.programs_per_unit == 1 else 0
 
 
 def most_items(spec: AttentionSpec, rows: int) -> int:

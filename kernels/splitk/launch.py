@@ -229,7 +229,7 @@ def _variant(
         min_share=1 if has_splits else min_share(config),
         min_split=min_split(spec, config),
         shares_splits=call.batch_invariant and call.num_splits is None,
-        paired_stages=paired_stages(spec, config),
+        paired_stages=0 if has_splits else paired_stages(spec, config),
         partial_size=cdiv(rows * (tiles.v.block + 2), 32) * 32,
         merge_width=merge_width,
         fan_in=max(4, merge_width),

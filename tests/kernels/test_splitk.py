@@ -74,6 +74,11 @@ def test_paired_programs_shorten_only_a_deep_dense_pipeline(config, page_size, s
     assert lowered(Workload((64,), page_size=page_size), config).variant.paired_stages == stages
 
 
+@pytest.mark.parametrize("options", [{"num_splits": 2}, {"batch_invariant": True}])
+def test_fixed_splits_compile_one_pipeline(options):
+    assert lowered(Workload((64,)), DEEP, **options).variant.paired_stages == 0
+
+
 @pytest.mark.parametrize("cache", [None, "int8"])
 @pytest.mark.parametrize("lens", [(300, 0, 64, 65, 1, 129, 200), (700, 90)])
 def test_both_pipelines_of_one_kernel_are_right(lens, cache):
